@@ -1,0 +1,14 @@
+"""The errors that autoshard raises for what a user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ShardingError(ValueError):
+    """A step, mesh, annotation or config that cannot be run as given."""
+
+
+def did_you_mean(given: str, valid: Iterable[str]) -> str:
+    """A sentence that names the nearest valid spellings, or nothing if there are none."""
+    nearest = difflib.get_close_matches(given, list(dict.fromkeys(valid)), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""

@@ -1,0 +1,83 @@
+"""Devices and meshes."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh
+
+from autoshard.errors import ShardingError
+
+MAX_SIMULATED_DEVICES = 2048
+
+
+def _is_integer(number: object) -> bool:
+    return isinstance(number, numbers.Integral) and not isinstance(number, bool)
+
+
+def simulate(n: int) -> None:
+    """Makes JAX run on `n` CPU devices. Call it before anything else uses JAX."""
+    if not _is_integer(n) or not 1 <= n <= MAX_SIMULATED_DEVICES:
+        raise ShardingError(
+            f"simulate takes a number of devices from 1 to {MAX_SIMULATED_DEVICES}, not {n!r}."
+        )
+    try:
+        jax.config.update("jax_num_cpu_devices", int(n))
+    except RuntimeError:
+        pass  # JAX has started, which is fine if it started with these devices.
+    else:
+        jax.config.update("jax_platforms", "cpu")
+    devices = jax.local_devices()
+    if len(devices) != n or devices[0].platform != "cpu":
+        raise ShardingError(
+            f"simulate({n}) came too late: JAX has already started with {len(devices)} "
+            f"{devices[0].platform} device(s). Call it before creating any array or mesh; in a "
+            "notebook, restart the kernel first."
+        )
+
+
+def make_mesh(shape: Mapping[str, int], devices: Sequence[Any] | None = None) -> Mesh:
+    """A topology-aware mesh with Auto axes.
+
+    Args:
+        shape: Each axis's name and size, outermost first. One size may be -1: it takes the rest.
+        devices: By default all of JAX's. The first ones are taken if the shape needs fewer.
+    """
+    if not isinstance(shape, Mapping) or not shape:
+        raise ShardingError(
+            f"A mesh's shape maps axis names to sizes, as in {{'dp': 2, 'tp': 4}}, not {shape!r}."
+        )
+    for name, size in shape.items():
+        if not isinstance(name, str) or not _is_integer(size) or (size < 1 and size != -1):
+            raise ShardingError(
+                f"Mesh axis {name!r} has size {size!r}. An axis needs a string for a name and a "
+                "positive whole size, or -1 to take the remaining devices."
+            )
+    available = list(jax.devices() if devices is None else devices)
+    open_axes = [name for name, size in shape.items() if size == -1]
+    fixed = math.prod(size for size in shape.values() if size != -1)
+    if len(open_axes) > 1:
+        raise ShardingError(f"Only one mesh axis may be -1, but {open_axes} are. Size the others.")
+    if fixed > len(available):
+        raise ShardingError(
+            f"The mesh {dict(shape)} needs {fixed} devices, but there are only {len(available)}. "
+            f"Shrink it, or call autoshard.simulate({fixed}) before JAX starts."
+        )
+    if open_axes and len(available) % fixed:
+        raise ShardingError(
+            f"Axis {open_axes[0]!r} of the mesh {dict(shape)} cannot take the rest: "
+            f"{len(available)} devices do not divide by {fixed}. Give it a size."
+        )
+    sizes = [len(available) // fixed if size == -1 else int(size) for size in shape.values()]
+    grid = mesh_utils.create_device_mesh(
+        sizes, available[: math.prod(sizes)], allow_split_physical_axes=True
+    )
+    return Mesh(grid, tuple(shape), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def with_auto_axes(mesh: Mesh) -> Mesh:
+    """The same devices and names, with no axis that would enter traced types."""
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))

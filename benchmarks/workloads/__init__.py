@@ -1,0 +1,1 @@
+"""Single-device training jobs with no sharding code, and hand-sharded baselines."""
