@@ -1,0 +1,50 @@
+# Each target sets up what it needs. `make PYTHON=python3.12 ...` picks the interpreter.
+PYTHON ?= python3
+BIN := .venv/bin
+NEWEST_BIN := .venv-newest/bin
+
+# Everything here runs on simulated CPU devices, so JAX needn't look for accelerators.
+export JAX_PLATFORMS := cpu
+export TPU_SKIP_MDS_QUERY := 1
+
+.PHONY: demo test test-slow test-newest lint bench
+
+demo: .venv/installed
+	$(BIN)/autoshard train
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2
+
+test-slow: .venv/installed-dev
+	$(BIN)/python -m pytest -m slow
+
+# Upgrades on each run, so that it stays the newest.
+test-newest: $(NEWEST_BIN)/python
+	$(NEWEST_BIN)/python -m pip install --quiet --upgrade jax jaxlib flax optax \
+		pytest pytest-xdist --editable '.[hf]'
+	$(NEWEST_BIN)/python -m pytest -n 2
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.compiler
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'autoshard needs Python 3.11 or newer: run make PYTHON=/path/to/python' >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch .venv/installed $@
+
+$(NEWEST_BIN)/python:
+	python="$$(.ci/newer-python)" && "$$python" -m venv .venv-newest
