@@ -1,0 +1,144 @@
+"""A YAML file as a tree of entries that know their place, so that errors can point at it."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autoshard.errors import ShardingError
+
+MERGE_TAG = "tag:yaml.org,2002:merge"
+NULL_TAG = "tag:yaml.org,2002:null"
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML follows YAML 1.1, where `1e-3` is a string; this reads it as a number."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One value of the file. `name` is its dotted path from the top, and `line` counts from 1."""
+
+    node: yaml.Node
+    file: Path
+    name: str
+    line: int
+
+    def error(self, problem: str) -> ShardingError:
+        where = f"{self.file}, line {self.line}" + (f", {self.name}" if self.name else "")
+        return ShardingError(f"{where}: {problem}")
+
+    def mismatch(self, expected: str) -> ShardingError:
+        if self.is_null:
+            found = "nothing"
+        elif self.is_scalar:
+            found = repr(self.node.value)
+        else:
+            found = "a list" if self.is_list else "a mapping"
+        return self.error(f"expected {expected}, but found {found}.")
+
+    @property
+    def is_null(self) -> bool:
+        return self.node.tag == NULL_TAG
+
+    @property
+    def is_scalar(self) -> bool:
+        return isinstance(self.node, yaml.ScalarNode) and not self.is_null
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.node, yaml.SequenceNode)
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.node, yaml.MappingNode)
+
+    @property
+    def text(self) -> str:
+        """A scalar as it was typed: YAML's own guesses would turn an axis `no` into False."""
+        return self.node.value.strip()
+
+    def elements(self) -> list["Entry"]:
+        return [
+            Entry(node, self.file, f"{self.name}[{index}]", node.start_mark.line + 1)
+            for index, node in enumerate(self.node.value)
+        ]
+
+    def members(self) -> dict[str, "Entry"]:
+        """A mapping's values by key, with those that `<<` merges in."""
+        merged: dict[str, Entry] = {}
+        own: dict[str, Entry] = {}
+        for key_node, node in self.node.value:
+            key = replace(self, node=key_node, line=key_node.start_mark.line + 1)
+            if not key.is_scalar:
+                raise key.mismatch("a name as the key")
+            member = replace(key, node=node, name=f"{self.name}.{key.text}".lstrip("."))
+            if key_node.tag == MERGE_TAG:
+                for source in member.elements() if member.is_list else [member]:
+                    if not source.is_mapping:
+                        raise source.mismatch("a mapping to merge")
+                    merged = replace(source, name=self.name).members() | merged
+            elif key.text in own:
+                raise member.duplicate_of(own[key.text])
+            else:
+                own[key.text] = member
+        return merged | own
+
+    def duplicate_of(self, first: "Entry") -> ShardingError:
+        return self.error(f"duplicate key, first given on line {first.line}. Remove one of them.")
+
+    def plain(self) -> Any:
+        """The value with YAML's own types, for settings whose types we don't know."""
+        if self.is_mapping:
+            return {key: member.plain() for key, member in self.members().items()}
+        if self.is_list:
+            return [element.plain() for element in self.elements()]
+        try:
+            return _Loader("").construct_object(self.node)
+        except (yaml.YAMLError, ValueError) as error:
+            raise self.error(f"cannot read {self.text!r}. Put it in quotes, untagged.") from error
+
+
+def read_document(file: Path) -> Entry:
+    try:
+        node = yaml.compose(file.read_bytes(), _Loader)
+    except OSError as error:
+        raise ShardingError(
+            f"Cannot read the config {file}: {error.strerror}. Give the path of a YAML file."
+        ) from error
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(file, error) from error
+    except yaml.reader.ReaderError as error:
+        raise ShardingError(
+            f"{file} is not UTF-8 text: {error.reason} at position {error.position}. "
+            "Save it as UTF-8."
+        ) from error
+    if node is None:
+        raise ShardingError(f"{file} is empty. A config needs at least a mesh: `mesh: {{dp: 8}}`.")
+    return Entry(node, file, "", node.start_mark.line + 1)
+
+
+def _syntax_error(file: Path, error: yaml.MarkedYAMLError) -> ShardingError:
+    mark = error.problem_mark or error.context_mark
+    assert mark is not None
+    cause = f"{error.problem}"
+    if error.context and error.context_mark:
+        cause += f" ({error.context}, from line {error.context_mark.line + 1})"
+    if "alias" in cause:
+        remedy = "Put quotes around a pattern that starts with *."
+    elif "'\\t'" in cause:
+        remedy = "Use spaces in place of tabs."
+    else:
+        remedy = "Check the indentation, colons, brackets and quotes there."
+    return ShardingError(
+        f"{file}, line {mark.line + 1}, column {mark.column + 1}: invalid YAML: {cause}. {remedy}"
+    )

@@ -1,0 +1,134 @@
+"""`load_config`: the top level of a config, its strategies and its mesh."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import jax
+from jax.sharding import Mesh, PartitionSpec
+
+from autoshard import mesh as meshes
+from autoshard.config.convert import Must, build, choose, convert, field_names, named_members
+from autoshard.config.document import Entry, read_document
+from autoshard.config.settings import DataSettings, ModelSettings, TrainingSettings
+from autoshard.errors import ShardingError, did_you_mean
+from autoshard.strategies import AxisStrategy, DataParallel, Place, Strategy, TensorParallel
+
+# A class listed here can be named in a config, with its fields as keys.
+STRATEGIES: tuple[type[Strategy], ...] = (
+    DataParallel,
+    TensorParallel,
+    Place,
+)
+
+AxisSize = Annotated[
+    int, Must("be 1 or more, or -1 for the remaining devices", lambda n: n >= 1 or n == -1)
+]
+DeviceCount = Annotated[
+    int,
+    Must(
+        f"be a number of devices from 1 to {meshes.MAX_SIMULATED_DEVICES}",
+        lambda n: 1 <= n <= meshes.MAX_SIMULATED_DEVICES,
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Config:
+    """A checked config. JAX starts only when `mesh` is first read."""
+
+    path: Path
+    mesh_shape: Mapping[str, int]
+    strategies: tuple[Strategy, ...] = ()
+    simulate: DeviceCount | None = None
+    lowering: Literal["shard_map", "jit"] = "shard_map"
+    strict: bool = False
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    training: TrainingSettings = field(default_factory=TrainingSettings)
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        """The mesh. `simulate` applies only if the process hasn't chosen its devices already."""
+        if self.simulate and not _cpu_count_is_chosen():
+            with contextlib.suppress(ShardingError):  # JAX has started, maybe with enough devices.
+                meshes.simulate(self.simulate)
+        try:
+            return meshes.make_mesh(self.mesh_shape, jax.devices()[: self.simulate])
+        except ShardingError as error:
+            raise ShardingError(
+                f"{self.path}, mesh: {error} In a config, the key `simulate` sets the number of "
+                "CPU devices."
+            ) from None
+
+
+def _cpu_count_is_chosen() -> bool:
+    in_flags = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    return in_flags or jax.config.values["jax_num_cpu_devices"] > 0
+
+
+def load_config(path: str | os.PathLike[str]) -> Config:
+    """Reads a YAML file into an object with `.mesh`, `.strategies` and the trainer's settings.
+
+    Use it as `parallelize(config.mesh, *config.strategies)`. docs/training.md lists the keys.
+    """
+    try:
+        return _read_config(read_document(Path(path)))
+    except RecursionError:
+        raise ShardingError(
+            f"{path} nests without end. Remove the alias that refers to its own anchor."
+        ) from None
+
+
+def _read_config(root: Entry) -> Config:
+    keys = ["mesh", *(name for name in field_names(Config) if name not in ("path", "mesh_shape"))]
+    members = named_members(root, keys)
+    if "mesh" not in members:
+        raise root.error("the key 'mesh' is missing. Add it, as in `mesh: {dp: 2, tp: 4}`.")
+    mesh = members.pop("mesh")
+    shape = convert(mesh, Mapping[str, AxisSize])
+    if not shape:
+        raise mesh.error("the mesh has no axes. Name one, as in `mesh: {dp: 8}`.")
+    listed = members.pop("strategies", None)
+    strategies = () if listed is None else tuple(_read_strategies(listed, shape))
+    return build(root, Config, members, path=root.file, mesh_shape=shape, strategies=strategies)
+
+
+def _read_strategies(entry: Entry, mesh_shape: Mapping[str, int]) -> Iterator[Strategy]:
+    if entry.is_null:
+        return
+    classes = {kind.__name__: kind for kind in STRATEGIES}
+    for item in entry.elements() if entry.is_list else [entry]:
+        if not item.is_mapping:
+            raise item.mismatch("a strategy with its settings, as in `- DataParallel: dp`")
+        for name, settings in item.members().items():
+            strategy = _read_strategy(
+                settings, classes[choose(settings, name, classes, "strategy")]
+            )
+            for axis in _axes_named_by(strategy):
+                if axis not in mesh_shape:
+                    raise settings.error(
+                        f"unknown mesh axis {axis!r}.{did_you_mean(axis, mesh_shape)} Use one of "
+                        f"{', '.join(mesh_shape)}, or add it to `mesh`."
+                    )
+            yield strategy
+
+
+def _read_strategy(settings: Entry, kind: type[Strategy]) -> Strategy:
+    names = field_names(kind)
+    if settings.is_scalar or settings.is_list:  # `DataParallel: dp` gives just the first field.
+        return build(settings, kind, {names[0]: settings})
+    return build(settings, kind, named_members(settings, names))
+
+
+def _axes_named_by(strategy: Strategy) -> list[Any]:
+    if isinstance(strategy, Place):
+        placements = [*strategy.placements.values(), *(strategy.outputs or {}).values()]
+        return jax.tree.leaves(
+            [tuple(each) if isinstance(each, PartitionSpec) else list(each) for each in placements]
+        )
+    return list(strategy.axes) if isinstance(strategy, AxisStrategy) else []

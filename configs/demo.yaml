@@ -1,0 +1,1 @@
+../autoshard/cli/demo.yaml

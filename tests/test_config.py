@@ -1,0 +1,244 @@
+import enum
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import autoshard as ash
+from autoshard.config import load_config, loading
+from autoshard.config.settings import LlamaSettings, TrainingSettings
+from autoshard.strategies import AxisStrategy
+
+ROOT = Path(__file__).parents[1]
+MESH = "mesh: {dp: 2, tp: 4}\n"
+JOB = """\
+mesh:
+  dp: 2
+  tp: -1
+lowering: jit
+strategies:
+  - DataParallel: dp
+  - TensorParallel:
+      axis: tp
+      column: [blocks.*.mlp.gate, blocks.*.mlp.up]
+      row: blocks.*.mlp.down
+training:
+  steps: 1000
+  learning_rate: 0.001
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(content):
+        file = tmp_path / "job.yaml"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(file)
+
+    return write_and_load
+
+
+def test_reads_the_mesh_the_strategies_and_the_settings(load):
+    config = load(JOB)
+    assert list(config.mesh.shape.items()) == [("dp", 2), ("tp", 4)]
+    assert config.strategies == (
+        ash.DataParallel("dp"),
+        ash.TensorParallel(
+            "tp", column=["blocks.*.mlp.gate", "blocks.*.mlp.up"], row=["blocks.*.mlp.down"]
+        ),
+    )
+    assert config.lowering == "jit"
+    assert config.training == TrainingSettings(steps=1000, learning_rate=0.001)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        JOB.replace("\n", "\r\n"),
+        JOB.encode("utf-8-sig"),
+        JOB.encode("utf-16"),
+        "---\n" + JOB + "model:\n  # llama: {}\n",
+        JOB.replace("0.001", "1e-3").replace("1000", "1e3"),
+        JOB.replace("0.001", "'0.001'").replace("1000", "1_000"),
+        JOB.replace("1000", "01000"),
+        JOB.replace("mesh", "Mesh").replace("jit", "JIT").replace("learning_rate", "Learning-Rate"),
+        JOB.replace("DataParallel", "data_parallel").replace("axis", "AXIS"),
+        JOB.replace("- DataParallel: dp", "- DataParallel: {axis: dp}"),
+        JOB.replace("  - ", "    "),
+        JOB.replace("  steps: 1000", "  <<: {steps: 1000, learning_rate: 5}"),
+    ],
+    ids=range(12),
+)
+def test_other_ways_to_save_or_type_a_file_mean_the_same(load, content):
+    assert load(content) == load(JOB)
+
+
+def test_names_are_kept_as_typed(load):
+    config = load("mesh: {no: 2, ON: 4}\nstrategies: [DataParallel: [no, ON]]")
+    assert config.mesh.axis_names == ("no", "ON")
+    assert config.strategies == (ash.DataParallel(("no", "ON")),)
+
+
+def test_place_takes_partition_specs_and_placements_by_axis(load):
+    config = load(
+        MESH
+        + """
+strategies:
+  - Place:
+      placements:
+        up.kernel: [null, tp]
+        down.kernel: [[dp, tp]]
+        norm: []
+        embed: {tp: Shard(-1), dp: Replicate()}
+      outputs:
+        blocks.0: {dp: shard(0), tp: replicate}
+"""
+    )
+    assert config.strategies == (
+        ash.Place(
+            {
+                "up.kernel": P(None, "tp"),
+                "down.kernel": P(("dp", "tp")),
+                "norm": P(),
+                "embed": {"tp": ash.Shard(-1), "dp": ash.Replicate()},
+            },
+            outputs={"blocks.0": {"dp": ash.Shard(0), "tp": ash.Replicate()}},
+        ),
+    )
+
+
+def test_a_new_strategy_needs_only_its_line_in_the_table(load, monkeypatch):
+    class Side(enum.Enum):
+        BEFORE = 0
+        AFTER = 1
+
+    @dataclass(frozen=True)
+    class Cut(AxisStrategy):
+        at: Mapping[str, Side] | str | None = None
+        order: Literal["gpipe", "zero-bubble"] = "gpipe"
+        fuse: Literal["auto"] | bool | int = "auto"
+
+    monkeypatch.setattr(loading, "STRATEGIES", (*loading.STRATEGIES, Cut))
+    config = load(
+        MESH + "strategies: [Cut: {axis: dp, at: {a.1: after}, order: Zero-Bubble, fuse: 4096}]"
+    )
+    assert config.strategies == (Cut("dp", {"a.1": Side.AFTER}, "zero-bubble", 4096),)
+
+
+def test_model_settings(load):
+    assert load(MESH + "model: {llama: {layers: 3}}").model.llama == LlamaSettings(layers=3)
+    arguments = "{rate: 1e-1, sizes: [1, 2], Name: '7', bias: false}"
+    model = load(MESH + f"model: {{factory: 'a:b', arguments: {arguments}}}").model
+    assert model.arguments == {"rate": 0.1, "sizes": [1, 2], "Name": "7", "bias": False}
+
+
+def test_paths_start_from_the_configs_folder(tmp_path, monkeypatch):
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/a.yaml").write_text(MESH + "data: {text: texts/b.txt}")
+    monkeypatch.chdir(tmp_path)
+    assert load_config("jobs/a.yaml").data.text == tmp_path / "jobs/texts/b.txt"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("- dp", "expected a mapping with keys among mesh, strategies"),
+        ("simulate: 8", "'mesh' is missing"),
+        ("mesh: {}", "no axes"),
+        ("mesh: [2, 4]", "mesh: expected a mapping"),
+        ("mesh: {dp: 0}", "mesh.dp: must be 1 or more"),
+        ("mesh: {dp: true}", "expected a whole number"),
+        ("mesh: {dp:2}", "mesh.dp:2: expected a whole number.*found nothing"),
+        ("mesh:\n  dp: 2\n  dp: 4", "line 3, mesh.dp: duplicate key, first given on line 2"),
+        (MESH + "MESH: {dp: 8}", "line 2, MESH: duplicate key"),
+        (MESH + "stratgies: []", "line 2, stratgies: unknown key.*Did you mean 'strategies'"),
+        (MESH + "training: {learnig_rate: 1}", "Did you mean 'learning_rate'"),
+        (MESH + "training:\n  steps: 2.5", "line 3, training.steps: expected a whole number"),
+        (MESH + "training: {steps: 1.000}", "expected a whole number"),
+        (MESH + "training: {steps: 1e999999}", "expected a whole number"),
+        (MESH + "training: {steps: nan}", "expected a whole number"),
+        (MESH + "training: {steps: -1}", "must be more than 0, but is -1"),
+        (MESH + "training: {clip_norm: 0}", "must be more than 0"),
+        (MESH + "training:\n  learning_rate: 0,001", "expected a number.*'0,001'"),
+        (MESH + "training: {learning_rate: inf}", "expected a number"),
+        (MESH + "simulate: 100000", "number of devices from 1 to"),
+        (MESH + "strict: maybe", "true or false"),
+        (MESH + "lowering: shardmop", "unknown value.*Did you mean 'shard_map'"),
+        (MESH + "strategies: [DataParallel]", "as in `- DataParallel: dp`"),
+        (MESH + "strategies: [DataParalel: dp]", "unknown strategy.*Did you mean 'DataParallel'"),
+        (MESH + "strategies: [DataParallel: {}]", "'axis' is missing"),
+        (MESH + "strategies: [DataParallel: data]", "unknown mesh axis 'data'.*one of dp, tp"),
+        (MESH + "strategies: [TensorParallel: {axis: tp, colum: a}]", "Did you mean 'column'"),
+        (MESH + "strategies: [DataParallel: [dp, dp]]", "line 2.*distinct mesh axes"),
+        (MESH + "strategies: [Place: {placements: {a: [[dp, mp]]}}]", "unknown mesh axis 'mp'"),
+        (MESH + "strategies: [Place: {outputs: {a: {mp: Shard(0)}}}]", "unknown mesh axis 'mp'"),
+        (MESH + "strategies: [Place: {placements: {a: {tp: 0}}}]", r"Shard\(dim\).*Replicate"),
+        (MESH + "strategies: [Place: {placements: {a: tp}}]", r"as in \[null, tp\]"),
+        (MESH + "model: {llama: {}, pretrained: a/b}", "Keep only one"),
+        (MESH + "model: {arguments: {dim: 2}}", "Add `factory`"),
+        (MESH + "model: {llama: {dim: 100}}", r"dim \(100\) does not divide by heads"),
+        (MESH + "model: {llama: {kv_heads: 3}}", "multiple of kv_heads"),
+        (MESH + "model: {factory: a, arguments: &x {b: *x}}", "nests without end"),
+        (MESH + "model: {factory: a, arguments: {b: !!python/name:len c}}", "cannot read 'c'"),
+        (MESH + "training:\n\tsteps: 1", "line 3, column 1: invalid YAML.*spaces"),
+        (MESH + "training: {steps: 1\nstrict: true", "line 3.*invalid YAML.*from line 2"),
+        (MESH + "strategies:\n- TensorParallel: {row: **.down}", "line 3.*quotes around a pattern"),
+        (MESH.encode() + "# café".encode("cp1252"), "Save it as UTF-8"),
+    ],
+)
+def test_bad_input_gets_its_place_and_cause(load, content, message):
+    with pytest.raises(ash.ShardingError, match=message) as caught:
+        load(content)
+    assert "job.yaml" in str(caught.value)
+
+
+def test_a_missing_file_or_a_folder_is_refused(tmp_path):
+    with pytest.raises(ash.ShardingError, match=r"absent\.yaml: No such file"):
+        load_config(tmp_path / "absent.yaml")
+    with pytest.raises(ash.ShardingError, match="Give the path of a YAML file"):
+        load_config(tmp_path)
+
+
+def test_too_few_devices_are_reported_when_the_mesh_is_read(load):
+    config = load("mesh: {dp: 64}")
+    with pytest.raises(ash.ShardingError, match=r"needs 64 devices.*`simulate`"):
+        _ = config.mesh
+
+
+def test_simulate_takes_its_count_from_the_devices_of_a_running_process(load):
+    assert load("simulate: 6\nmesh: {dp: -1, tp: 3}").mesh.shape == {"dp": 2, "tp": 3}
+
+
+def test_a_fresh_process_starts_jax_only_for_the_mesh():
+    script = (
+        "import jax\n"
+        "from autoshard.config import load_config\n"
+        "load_config('configs/demo.yaml')\n"
+        "print(load_config('configs/smollm2-135m.yaml').mesh.size, jax.device_count())"
+    )
+    environment = {
+        k: v for k, v in os.environ.items() if k not in ("JAX_NUM_CPU_DEVICES", "XLA_FLAGS")
+    }
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment)
+    assert output.split() == [b"6", b"6"]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("demo", {"dp": 2, "tp": 4}),
+        ("data-parallel", {"dp": 8}),
+        ("smollm2-135m", {"dp": 2, "tp": 3}),
+    ],
+)
+def test_the_shipped_configs_load(name, shape):
+    config = load_config(ROOT / "configs" / f"{name}.yaml")
+    assert config.mesh.shape == shape
+    assert config.strategies[0] == ash.DataParallel("dp")
