@@ -1,0 +1,1 @@
+"""The `autoshard` command, and the reference model and data that its configs name."""

@@ -1,0 +1,111 @@
+"""The reference Llama: an ordinary NNX model for one device."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from autoshard.config.settings import LlamaSettings
+
+Rotation = tuple[jax.Array, jax.Array]
+
+INITIALIZER = nnx.initializers.normal(stddev=0.02)
+
+Linear = partial(nnx.Linear, use_bias=False, kernel_init=INITIALIZER)
+
+
+def rope_frequencies(settings: LlamaSettings) -> np.ndarray:
+    """Radians for each position, of shape (head_dim / 2,)."""
+    width = settings.head_width
+    frequencies = settings.rope_theta ** (-np.arange(0, width, 2) / width)
+    if scaling := settings.rope_scaling:
+        # Pairs that turn often within the original context keep their speed; slow ones are
+        # slowed by `factor`, and those between are blended.
+        turns = frequencies * scaling.original_max_position_embeddings / (2 * np.pi)
+        kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+        frequencies *= kept + (1 - kept) / scaling.factor
+    return frequencies.astype(np.float32)
+
+
+def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
+    """Turns feature i with feature i + head_dim / 2, as Hugging Face's weights expect."""
+    cos, sin = rotation
+    first, second = jnp.split(x, 2, axis=-1)
+    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return turned.astype(x.dtype)
+
+
+class Attention(nnx.Module):
+    def __init__(self, settings: LlamaSettings, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.head_dim = settings.head_width
+        query_dim = settings.heads * self.head_dim
+        key_dim = settings.key_value_heads * self.head_dim
+        self.q = Linear(settings.dim, query_dim, dtype=dtype, rngs=rngs)
+        self.k = Linear(settings.dim, key_dim, dtype=dtype, rngs=rngs)
+        self.v = Linear(settings.dim, key_dim, dtype=dtype, rngs=rngs)
+        self.out = Linear(query_dim, settings.dim, dtype=dtype, rngs=rngs)
+
+    def __call__(self, x: jax.Array, rotation: Rotation) -> jax.Array:
+        rows, length, _ = x.shape
+        q, k, v = (
+            project(x).reshape(rows, length, -1, self.head_dim)
+            for project in (self.q, self.k, self.v)
+        )
+        mixed = jax.nn.dot_product_attention(
+            rotate(q, rotation), rotate(k, rotation), v, is_causal=True
+        )
+        return self.out(mixed.reshape(rows, length, -1))
+
+
+class MLP(nnx.Module):
+    def __init__(self, settings: LlamaSettings, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.gate = Linear(settings.dim, settings.mlp_dim, dtype=dtype, rngs=rngs)
+        self.up = Linear(settings.dim, settings.mlp_dim, dtype=dtype, rngs=rngs)
+        self.down = Linear(settings.mlp_dim, settings.dim, dtype=dtype, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+
+
+class Block(nnx.Module):
+    def __init__(self, settings: LlamaSettings, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        norm = partial(nnx.RMSNorm, settings.dim, epsilon=settings.norm_eps, dtype=dtype, rngs=rngs)
+        self.attn_norm = norm()
+        self.attn = Attention(settings, dtype, rngs)
+        self.mlp_norm = norm()
+        self.mlp = MLP(settings, dtype, rngs)
+
+    def __call__(self, x: jax.Array, rotation: Rotation) -> jax.Array:
+        x = x + self.attn(self.attn_norm(x), rotation)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Llama(nnx.Module):
+    """Parameters are float32, and activations `dtype`. With tied embeddings there is no `head`."""
+
+    def __init__(
+        self, settings: LlamaSettings, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
+    ) -> None:
+        vocab_size, dim = settings.vocab_size, settings.dim
+        if vocab_size is None:
+            raise ValueError("Llama needs settings with a vocab_size.")
+        self.settings = settings
+        self.embed = nnx.Embed(vocab_size, dim, dtype=dtype, embedding_init=INITIALIZER, rngs=rngs)
+        self.blocks = nnx.List([Block(settings, dtype, rngs) for _ in range(settings.layers)])
+        self.norm = nnx.RMSNorm(dim, epsilon=settings.norm_eps, dtype=dtype, rngs=rngs)
+        if not settings.tie_embeddings:
+            self.head = Linear(dim, vocab_size, dtype=dtype, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """Logits (rows, length, vocab_size) for the token after each of `tokens` (rows, length)."""
+        positions = jnp.arange(tokens.shape[1], dtype=jnp.float32)
+        angles = positions[:, None, None] * rope_frequencies(self.settings)
+        rotation = jnp.cos(angles), jnp.sin(angles)
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x, rotation)
+        x = self.norm(x)
+        return self.embed.attend(x) if self.settings.tie_embeddings else self.head(x)
