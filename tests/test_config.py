@@ -190,6 +190,8 @@ def test_paths_start_from_the_configs_folder(tmp_path, monkeypatch):
         (MESH + "training:\n\tsteps: 1", "line 3, column 1: invalid YAML.*spaces"),
         (MESH + "training: {steps: 1\nstrict: true", "line 3.*invalid YAML.*from line 2"),
         (MESH + "strategies:\n- TensorParallel: {row: **.down}", "line 3.*quotes around a pattern"),
+        ("simulate:\xa08\n" + MESH, "no-break spaces"),
+        (MESH + "training:\n\xa0\xa0steps: 1", "line 3.*no-break spaces"),
         (MESH.encode() + "# café".encode("cp1252"), "Save it as UTF-8"),
     ],
 )

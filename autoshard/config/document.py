@@ -12,6 +12,10 @@ from autoshard.errors import ShardingError
 MERGE_TAG = "tag:yaml.org,2002:merge"
 NULL_TAG = "tag:yaml.org,2002:null"
 
+# Text pasted from a web page has these, and YAML doesn't take them for spaces.
+NO_BREAK_SPACE = "\xa0"
+RETYPE_SPACES = "The file has no-break spaces (U+00A0). Replace them with ordinary ones."
+
 
 class _Loader(yaml.SafeLoader):
     """PyYAML follows YAML 1.1, where `1e-3` is a string; this reads it as a number."""
@@ -81,6 +85,8 @@ class Entry:
             key = replace(self, node=key_node, line=key_node.start_mark.line + 1)
             if not key.is_scalar:
                 raise key.mismatch("a name as the key")
+            if NO_BREAK_SPACE in key_node.value:
+                raise key.error(RETYPE_SPACES)
             member = replace(key, node=node, name=f"{self.name}.{key.text}".lstrip("."))
             if key_node.tag == MERGE_TAG:
                 for source in member.elements() if member.is_list else [member]:
@@ -137,6 +143,8 @@ def _syntax_error(file: Path, error: yaml.MarkedYAMLError) -> ShardingError:
         remedy = "Put quotes around a pattern that starts with *."
     elif "'\\t'" in cause:
         remedy = "Use spaces in place of tabs."
+    elif NO_BREAK_SPACE in (mark.buffer or ""):
+        remedy = RETYPE_SPACES
     else:
         remedy = "Check the indentation, colons, brackets and quotes there."
     return ShardingError(
