@@ -1,7 +1,28 @@
 """Write the step for one device; autoshard runs it on a mesh and shows what it costs."""
 
+from autoshard.api import ParallelStep, parallelize
+from autoshard.capture.primitives import local_map, reshard
+from autoshard.config import load_config
 from autoshard.errors import ShardingError
 from autoshard.mesh import make_mesh, simulate
+from autoshard.report.plan import Plan
+from autoshard.rules.custom import register_rule
 from autoshard.strategies import DataParallel, Place, Replicate, Shard, TensorParallel
 
-__all__ = ["DataParallel", "Place", "Replicate", "Shard", "ShardingError", "TensorParallel", "make_mesh", "simulate"]
+__all__ = [
+    "DataParallel",
+    "ParallelStep",
+    "Place",
+    "Plan",
+    "Replicate",
+    "Shard",
+    "ShardingError",
+    "TensorParallel",
+    "load_config",
+    "local_map",
+    "make_mesh",
+    "parallelize",
+    "register_rule",
+    "reshard",
+    "simulate",
+]

@@ -19,7 +19,9 @@ class Shard:
 
     def __post_init__(self) -> None:
         if not isinstance(self.dim, int) or isinstance(self.dim, bool):
-            raise ShardingError(f"Shard takes a dimension's number, as in Shard(0), not {self.dim!r}.")
+            raise ShardingError(
+                f"Shard takes a dimension's number, as in Shard(0), not {self.dim!r}."
+            )
 
 
 @dataclass(frozen=True)

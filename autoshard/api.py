@@ -1,0 +1,236 @@
+"""`parallelize`, and the parallel step that it returns."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from autoshard.capture import compat
+from autoshard.capture.arguments import Arguments, Parameters
+from autoshard.capture.nnx_objects import FlatteningCache
+from autoshard.capture.primitives import rank_needed, to_constraint
+from autoshard.capture.step import capture
+from autoshard.errors import ShardingError, did_you_mean
+from autoshard.ir.graph import Shape
+from autoshard.ir.leaves import Leaf
+from autoshard.ir.placement import Placement, check_axes
+from autoshard.lowering.program import LOWERINGS
+from autoshard.passes.compile import partition_step
+from autoshard.report.plan import Plan
+from autoshard.runtime.executable import Executable
+from autoshard.runtime.initialise import initialise
+from autoshard.runtime.storage import Storage
+from autoshard.strategies import AxisStrategy, Place, Strategy
+
+Numbers = int | Iterable[int] | None
+Names = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class _Settings:
+    mesh: Mesh
+    strategies: tuple[Strategy, ...]
+    static: tuple[Numbers, Names]
+    donate: tuple[Numbers, Names]
+    batch: Sequence[int | str] | None
+    like: "ParallelStep | None"
+    lowering: str
+    strict: bool
+
+
+class ParallelStep:
+    """A one-device step that runs on a mesh. Call it as you would the step itself."""
+
+    def __init__(self, function: Callable[..., Any], settings: _Settings) -> None:
+        if not callable(function):
+            raise ShardingError(
+                f"parallelize decorates a function, not a {type(function).__name__}."
+            )
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._settings = function, settings
+        self._parameters = Parameters(function)
+        self._static = self._parameters.select(*settings.static, "static")
+        self._donate = self._parameters.select(*settings.donate, "donate")
+        if both := (self._static.keywords & self._donate.keywords):
+            raise ShardingError(f"{sorted(both)} cannot be both static and donated. Choose one.")
+        self._flattened = FlatteningCache()
+        self._executables: dict[Hashable, Executable] = {}
+        self._storage = Storage()
+        self._bound: tuple[Any, ...] = ()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> "ParallelStep":
+        """As a method it shares its programs among instances, and `plan` takes no `self`."""
+        if instance is None:
+            return self
+        method = object.__new__(ParallelStep)
+        vars(method).update(vars(self), _bound=(instance,))
+        return method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments, executable = self._prepare(args, kwargs)
+        is_tracing = compat.is_tracing()
+        outputs = (executable.inline if is_tracing else executable.run)(arguments.leaves)
+        return executable.captured.result.deliver(outputs, arguments, is_tracing)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """What a call with these real or abstract arguments will do. Nothing is compiled or run."""
+        return self._prepare(args, kwargs)[1].plan
+
+    def init(
+        self, make_state: Callable[[], Sequence[Any]], /, *rest: Any, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """Builds the step's leading arguments directly in their shards.
+
+        Args:
+            make_state: Returns them as a tuple. Host arrays that it closes over, such as
+                pretrained weights, go straight to their shards.
+            rest: The step's other arguments, real or abstract.
+        """
+        if compat.is_tracing():
+            raise ShardingError(
+                "step.init compiles and runs by itself. Call it outside jit and grad."
+            )
+        return initialise(
+            make_state, lambda state: self._prepare((*state, *rest), kwargs), self._settings.mesh
+        )
+
+    def _prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Arguments, Executable]:
+        arguments = Arguments.of((*self._bound, *args), kwargs, self._static, self._flattened)
+        like = self._settings.like
+        key = arguments.signature(), len(like._storage) if like else 0
+        executable = self._executables.get(key)
+        if executable is None:
+            executable = self._build(arguments)
+            self._storage.record(executable)
+            if not any(
+                isinstance(constant, jax.core.Tracer) for constant in executable.captured.constants
+            ):
+                self._executables[key] = executable
+        return arguments, executable
+
+    def _stored(self, leaf: Leaf, shape: Shape) -> Placement | None:
+        like = self._settings.like
+        theirs = like._storage.by_name_or_path(leaf, shape) if like else None
+        return theirs or self._storage.by_name(leaf, shape)
+
+    def _build(self, arguments: Arguments) -> Executable:
+        settings, like = self._settings, self._settings.like
+        places = [strategy for strategy in settings.strategies if isinstance(strategy, Place)]
+        outputs = tuple(item for place in places for item in (place.outputs or {}).items())
+        captured = capture(
+            self._function, arguments, self._parameters, settings.mesh, module_outputs=outputs
+        )
+        args, kwargs = arguments.dynamic
+        partitioned = partition_step(
+            captured,
+            dict(settings.mesh.shape),
+            settings.strategies,
+            arguments=self._parameters.names_in_call(len(args), kwargs),
+            batch=settings.batch,
+            stored=self._stored,
+            inherited=like._settings.strategies if like and not like._storage else (),
+        )
+        positions = self._donate.among(len(args))
+        donated = [
+            index
+            for index, leaf in enumerate(captured.leaves)
+            if (
+                leaf.argument in self._donate.keywords
+                if leaf.position is None
+                else leaf.position in positions
+            )
+        ]
+        executable = Executable(
+            captured, partitioned, arguments, settings.mesh, settings.lowering, donated
+        )
+        if settings.strict and (fallbacks := executable.plan.fallbacks):
+            listed = "".join(f"\n  {f.source}: {f.operation}: {f.reason}" for f in fallbacks[:10])
+            raise ShardingError(
+                f"strict=True forbids running operations whole on every device:{listed}"
+            )
+        return executable
+
+
+def _check_strategies(mesh: Mesh, strategies: Sequence[Strategy]) -> None:
+    roles: dict[str, str] = {}
+    for strategy in strategies:
+        if not isinstance(strategy, Strategy):
+            raise ShardingError(
+                f"{strategy!r} is not a strategy. After the mesh, parallelize takes the likes of "
+                "DataParallel('dp'), each as an argument of its own, and returns a decorator."
+            )
+        name = type(strategy).__name__
+        if isinstance(strategy, AxisStrategy):
+            check_axes(strategy.axes, mesh.shape, name)
+            for axis in strategy.axes:
+                if axis in roles and not roles[axis] == name == "TensorParallel":
+                    raise ShardingError(
+                        f"Axis {axis!r} has two conflicting roles, {roles[axis]} and {name}. "
+                        "Give each its own mesh axis."
+                    )
+                roles[axis] = name
+        elif isinstance(strategy, Place):
+            for path, placement in (
+                *strategy.placements.items(),
+                *(strategy.outputs or {}).items(),
+            ):
+                constraint = to_constraint(placement, rank_needed(placement), name)
+                named = [*Placement(constraint.dims).axes, *constraint.replicated]
+                check_axes(named, mesh.shape, f"Place({path!r})")
+
+
+def parallelize(
+    mesh: Mesh,
+    *strategies: Strategy,
+    static_argnums: Numbers = None,
+    static_argnames: Names = None,
+    donate_argnums: Numbers = None,
+    donate_argnames: Names = None,
+    batch: int | str | Sequence[int | str] | None = None,
+    like: ParallelStep | None = None,
+    lowering: str = "shard_map",
+    strict: bool = False,
+) -> Callable[[Callable[..., Any]], ParallelStep]:
+    """A decorator that runs a one-device step on `mesh`, with the same results.
+
+    Args:
+        strategies: In any order. A mesh axis that nothing names holds replicas.
+        static_argnums: As in `jax.jit`, like the next three.
+        batch: Names, positions or leaf paths of what has the batch as its leading dimension. By
+            default the argument named `batch`, or else the last ones that hold plain arrays.
+        like: Another parallel step whose state this one reads where it lies.
+        lowering: "shard_map" emits each collective itself. "jit" hands the placements to XLA.
+        strict: Whether a fallback is an error.
+    """
+    if not isinstance(mesh, Mesh):
+        raise ShardingError(
+            f"parallelize takes a mesh first, not a {type(mesh).__name__}: write "
+            "@parallelize(make_mesh({'dp': -1}), DataParallel('dp'))."
+        )
+    _check_strategies(mesh, strategies)
+    if lowering not in LOWERINGS:
+        raise ShardingError(
+            f"lowering is {lowering!r}, but must be one of {LOWERINGS}.{did_you_mean(str(lowering), LOWERINGS)}"
+        )
+    if like is not None and not isinstance(like, ParallelStep):
+        raise ShardingError(f"like= takes a step made by parallelize, not a {type(like).__name__}.")
+    if like is not None and like._settings.mesh != mesh:
+        raise ShardingError(
+            f"like= names a step on the mesh {dict(like._settings.mesh.shape)}, and this one is "
+            f"on another, {dict(mesh.shape)}. Steps that share weights must share a mesh."
+        )
+    selectors = [batch] if isinstance(batch, int | str) else batch
+    if selectors is not None and not (
+        isinstance(selectors, Sequence) and all(isinstance(s, int | str) for s in selectors)
+    ):
+        raise ShardingError(
+            f"batch= takes argument names, positions or leaf paths, not a {type(batch).__name__}."
+        )
+    static, donate = (static_argnums, static_argnames), (donate_argnums, donate_argnames)
+    settings = _Settings(mesh, strategies, static, donate, selectors, like, lowering, strict)
+    return lambda function: ParallelStep(function, settings)

@@ -1,0 +1,217 @@
+"""A call's arguments as flat leaves, with a key for its signature."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from flax import linen
+from flax.nnx import graphlib
+
+from autoshard.capture import compat
+from autoshard.capture.nnx_objects import FlatObjects, FlatteningCache, is_nnx
+from autoshard.errors import ShardingError, did_you_mean
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+ArrayType = tuple[tuple[int, ...], Any, bool]
+"""Shape, dtype, and whether the dtype is weak."""
+
+
+class Parameters:
+    """The names of a function's parameters."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            found = list(inspect.signature(function).parameters.values())
+        except ValueError:  # Some built-in callables have no signature.
+            found = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
+        self.positional = [p.name for p in found if p.kind in _POSITIONAL]
+        self.named = [p.name for p in found if p.kind in (*_POSITIONAL, p.KEYWORD_ONLY)]
+        self._rest = next((p.name for p in found if p.kind is p.VAR_POSITIONAL), None)
+        self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in found)
+
+    def locate(self, position: int) -> tuple[str, tuple[str, ...]]:
+        """The argument's name, and for one of `*args` its index there."""
+        if position < len(self.positional):
+            return self.positional[position], ()
+        return self._rest or "args", (str(position - len(self.positional)),)
+
+    def names_in_call(self, count: int, keywords: Iterable[str]) -> list[str]:
+        """The arguments of a call with `count` positional ones, in the parameters' order."""
+        located = map(self.locate, range(count))
+        ranks = {name: rank for rank, name in enumerate(self.named)}
+        by_keyword = sorted(keywords, key=lambda name: ranks.get(name, len(ranks)))
+        return [*(".".join((name, *path)) for name, path in located), *by_keyword]
+
+    def select(
+        self, numbers: int | Iterable[int] | None, names: str | Iterable[str] | None, option: str
+    ) -> "Selection":
+        """The arguments meant by a pair of options like `static_argnums` and `static_argnames`."""
+        positions = {numbers} if isinstance(numbers, int) else set(numbers or ())
+        keywords = {names} if isinstance(names, str) else set(names or ())
+        count = len(self.positional)
+        for position in positions:
+            if not isinstance(position, int) or (
+                self._rest is None and not -count <= position < count
+            ):
+                raise ShardingError(
+                    f"{option}_argnums has {position!r}, but the step's positional parameters are "
+                    f"{self.positional}. Give positions among those."
+                )
+        for name in keywords - set(self.named):
+            if not self._any_keyword:
+                raise ShardingError(
+                    f"{option}_argnames has {name!r}, but the step's parameters are {self.named}."
+                    f"{did_you_mean(str(name), self.named)}"
+                )
+        keywords |= {self.positional[position] for position in positions if 0 <= position < count}
+        positions |= {i for i, name in enumerate(self.positional) if name in keywords}
+        return Selection(frozenset(positions), frozenset(keywords))
+
+
+@dataclass(frozen=True)
+class Selection:
+    positions: frozenset[int] = frozenset()
+    keywords: frozenset[str] = frozenset()
+
+    def among(self, count: int) -> set[int]:
+        """The positions chosen in a call with `count` positional arguments."""
+        return {position % count for position in self.positions if -count <= position < count}
+
+
+def _array_type(leaf: Any) -> ArrayType:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return (
+            leaf.shape,
+            jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True),
+            leaf.weak_type,
+        )
+    try:
+        aval = jax.typeof(leaf)
+    except TypeError:
+        aval = None
+    if type(aval) is not jax.core.ShapedArray:
+        raise ShardingError(
+            f"An argument holds a {type(leaf).__name__}, but a parallel step takes only arrays "
+            "and numbers. Name other arguments in static_argnums or static_argnames, and pass "
+            "plain arrays in place of Refs."
+        )
+    return aval.shape, aval.dtype, aval.weak_type
+
+
+def _array_types(leaves: Sequence[Any]) -> tuple[ArrayType, ...]:
+    return tuple(
+        ((aval := leaf.aval).shape, aval.dtype, aval.weak_type)
+        if type(leaf) is compat.ArrayImpl
+        else _array_type(leaf)
+        for leaf in leaves
+    )
+
+
+@dataclass
+class Arguments:
+    """One call's arguments.
+
+    Attributes:
+        statics: The static arguments, by position or keyword.
+        dynamic: `(args, kwargs)`, with None in place of the static ones.
+        outline: The structure of `dynamic`, down to its arrays and NNX objects.
+        is_object: Which of the outline's leaves are NNX objects.
+        contents: The structure of `(plain leaves, values of the objects' slots)`.
+        leaves: The leaves of that pair: all the call's arrays.
+    """
+
+    statics: tuple[tuple[int | str, Any], ...]
+    dynamic: tuple[tuple[Any, ...], dict[str, Any]]
+    outline: Any
+    is_object: tuple[bool, ...]
+    objects: list[Any]
+    flat_objects: FlatObjects
+    contents: Any
+    leaves: list[Any]
+    types: tuple[ArrayType, ...]
+
+    @classmethod
+    def of(
+        cls, args: Sequence[Any], kwargs: dict[str, Any], static: Selection, cache: FlatteningCache
+    ) -> "Arguments":
+        positions = static.among(len(args))
+        statics: list[tuple[int | str, Any]] = [(i, args[i]) for i in sorted(positions)]
+        statics += [(name, kwargs[name]) for name in sorted(static.keywords.intersection(kwargs))]
+        dynamic = (
+            tuple(None if i in positions else arg for i, arg in enumerate(args)),
+            {name: arg for name, arg in kwargs.items() if name not in static.keywords},
+        )
+        outline, is_object, plain, objects = separate(dynamic)
+        flat = cache.flatten(objects)
+        leaves, contents = jax.tree.flatten((plain, flat.values()))
+        types = _array_types(leaves)
+        return cls(
+            tuple(statics), dynamic, outline, is_object, objects, flat, contents, leaves, types
+        )
+
+    def signature(self) -> Hashable:
+        """Equal for calls that can share a compiled program."""
+        for where, value in self.statics:
+            try:
+                hash(value)
+            except TypeError:
+                raise ShardingError(
+                    f"The static argument {where!r} is a {type(value).__name__}, which is not "
+                    "hashable. Pass a tuple or a frozen dataclass, or make it dynamic."
+                ) from None
+        statics = tuple((where, type(value), value) for where, value in self.statics)
+        rules = repr(linen.get_logical_axis_rules())
+        structure = self.outline, self.is_object, self.flat_objects.structure, self.contents
+        return statics, structure, self.types, rules, compat.trace_settings()
+
+
+@dataclass(frozen=True)
+class Template:
+    """The structure of a call's arguments, which holds none of their arrays."""
+
+    outline: Any
+    is_object: tuple[bool, ...]
+    contents: Any
+    graphdef: Any
+
+    @classmethod
+    def of(cls, arguments: Arguments) -> "Template":
+        graphdef = arguments.flat_objects.structure.graphdef
+        return cls(arguments.outline, arguments.is_object, arguments.contents, graphdef)
+
+    def fill(
+        self, leaves: Sequence[Any], **options: Any
+    ) -> tuple[tuple[Any, ...], dict[str, Any], Sequence[Any]]:
+        """New `args` and `kwargs` that hold `leaves`, and the NNX objects among them."""
+        plain, values = self.contents.unflatten(leaves)
+        objects, _ = graphlib.unflatten(self.graphdef, values, **options)
+        return *combine(self.outline, self.is_object, plain, objects), objects
+
+    def shaped_like_arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        """The positional arguments, and then those by keyword, if any, as one dict."""
+        args, kwargs, _ = self.fill(leaves)
+        return (*args, kwargs) if kwargs else args
+
+
+def separate(tree: Any) -> tuple[Any, tuple[bool, ...], list[Any], list[Any]]:
+    """A tree's outline, which of its leaves are NNX objects, the other leaves, and those objects."""
+    items, outline = jax.tree.flatten(tree, is_leaf=is_nnx)
+    is_object = tuple(map(is_nnx, items))
+    plain = [item for item, flag in zip(items, is_object, strict=True) if not flag]
+    return (
+        outline,
+        is_object,
+        plain,
+        [item for item, flag in zip(items, is_object, strict=True) if flag],
+    )
+
+
+def combine(
+    outline: Any, is_object: Sequence[bool], plain: Sequence[Any], objects: Sequence[Any]
+) -> Any:
+    """The inverse of `separate`."""
+    sources = iter(plain), iter(objects)
+    return outline.unflatten([next(sources[flag]) for flag in is_object])

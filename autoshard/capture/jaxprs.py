@@ -1,0 +1,395 @@
+"""Turns a jaxpr into a graph: inlines calls, keeps control flow as regions, lifts constants."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from autoshard.capture import compat, typed_shardings
+from autoshard.capture.scopes import read_name_stack
+from autoshard.errors import ShardingError
+from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
+from autoshard.ir.origin import Origin, package_folders
+from autoshard.ir.placement import AxisSizes, Constraint
+
+Values = Sequence[Value]
+
+_CALLS = {
+    "call": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "composite": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "eval_jaxpr": "call_jaxpr",
+    "remat_opt": "fwd_jaxpr",
+    "xla_metadata_call": "jaxpr",
+}
+_IDENTITIES = frozenset({"name", "stop_gradient", "pvary", "stage", "layout_constraint"})
+_REF_CREATORS = frozenset({"new_ref", "empty_ref", "run_state"})
+
+
+def _is_extended(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
+
+
+@functools.cache
+def _is_jax_function(definition: str | None) -> bool:
+    return any(f" at {folder}" in (definition or "") for folder in package_folders("jax"))
+
+
+def _scalar_while(condition: Any, body: Any, counts: tuple[int, int]) -> tuple[Any, Any]:
+    """A vmapped loop runs until no element wants to go on, and finished ones stand still."""
+    test, advance = (jax.extend.core.jaxpr_as_fun(jaxpr) for jaxpr in (condition, body))
+    first_body, first_carry = counts[0], sum(counts)
+
+    def going(*args: Any) -> Any:
+        return test(*args[:first_body], *args[first_carry:])[0]
+
+    def step(*args: Any) -> list[Any]:
+        mask = going(*args)
+        pairs = zip(advance(*args[first_body:]), args[first_carry:], strict=True)
+        return [
+            lax.select(lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), new, old)
+            for new, old in pairs
+        ]
+
+    avals = [*condition.in_avals[:first_body], *body.in_avals]
+    return jax.make_jaxpr(lambda *args: jnp.any(going(*args)))(*avals), jax.make_jaxpr(step)(*avals)
+
+
+class GraphBuilder:
+    """Builds one graph or region.
+
+    Attributes:
+        lifted: By id, each array of at least `lift_bytes` that the jaxpr closes over, with the
+            input that stands for it.
+        manual: Whether this is the body of a user's shard_map, which is per-device code already.
+    """
+
+    def __init__(self, sizes: AxisSizes, lift_bytes: float, manual: bool = False) -> None:
+        self.sizes, self.lift_bytes, self.manual = sizes, lift_bytes, manual
+        self.lifted: dict[int, tuple[Any, Value]] = {}
+        self._ops: list[Op] = []
+        self._literals: dict[tuple[Any, bytes], Value] = {}
+
+    def build(self, closed: Any, origin: Origin) -> Graph:
+        """The graph of a whole trace. Lifted arrays follow the jaxpr's own inputs."""
+        jaxpr, constants = compat.opened(closed)
+        pruned, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+        inputs = [Value(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
+        known = dict(zip(jaxpr.constvars, constants, strict=True))
+        outputs = self._evaluate(pruned, [known[var] for var in pruned.constvars], inputs, origin)
+        inputs += [value for _, value in self.lifted.values()]
+        return without_dead_ops(Graph(tuple(inputs), tuple(self._ops), tuple(outputs)))
+
+    def _inline(self, closed: Any, inputs: Values, caller: Origin) -> Values:
+        return self._evaluate(*compat.opened(closed), inputs, caller)
+
+    def _evaluate(
+        self, jaxpr: Any, constants: Sequence[Any], inputs: Values, caller: Origin
+    ) -> Values:
+        env = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, constant in zip(jaxpr.constvars, constants, strict=True):
+            env[var] = self._constant(constant, var.aval, caller)
+
+        def read(atoms: Any) -> list[Value]:
+            return [
+                self._constant(a.val, a.aval, caller) if type(a) is Literal else env[a]
+                for a in atoms
+            ]
+
+        # JAX caches the traces of its own functions, so their lines are some earlier caller's.
+        is_library = caller.traceback is not None and _is_jax_function(
+            jaxpr.debug_info.func_src_info
+        )
+        origin = caller
+        for equation in jaxpr.eqns:
+            info = equation.source_info
+            if not is_library and (
+                info.traceback is not origin.traceback or info.name_stack is not origin.name_stack
+            ):
+                module, phase = read_name_stack(info.name_stack, caller.module, caller.phase)
+                origin = Origin(info.traceback, info.name_stack, module, phase, caller)
+            outputs = self._equation(equation, read(equation.invars), origin)
+            env.update(zip(equation.outvars, outputs, strict=True))
+        return read(jaxpr.outvars)
+
+    def _constant(self, array: Any, aval: Any, origin: Origin) -> Value:
+        if type(aval) is not jax.core.ShapedArray:
+            raise _refs_refused(origin)
+        value = Value(aval.shape, aval.dtype)
+        if isinstance(array, jax.core.Tracer) or (aval.shape and value.nbytes >= self.lift_bytes):
+            return self.lifted.setdefault(id(array), (array, value))[1]
+        if not _is_extended(aval.dtype):
+            array = np.asarray(array, aval.dtype)
+            if not aval.shape:
+                value.literal = array
+                return self._literals.setdefault((aval.dtype, array.tobytes()), value)
+        self._ops.append(Op("constant", (), (value,), {"array": array}, origin))
+        return value
+
+    def _emit(
+        self, name: str, inputs: Values, like: Any, origin: Origin, params: Any, **fields: Any
+    ) -> Values:
+        outputs = tuple(Value(typed.shape, typed.dtype) for typed in like)
+        self._ops.append(Op(name, tuple(inputs), outputs, params, origin, **fields))
+        return outputs
+
+    def _constrain(self, value: Value, constraint: Constraint | None, origin: Origin) -> Value:
+        if constraint is None or self.manual:
+            return value
+        try:
+            checked = constraint.checked("its array", value.shape, self.sizes)
+        except ShardingError as error:
+            raise ShardingError(f"{origin.source}: {error}") from None
+        return self._emit("constraint", [value], [value], origin, {"constraint": checked})[0]
+
+    def _equation(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        name, params = equation.primitive.name, equation.params
+        if compat.computes_on_host(equation):
+            raise ShardingError(
+                f"{origin.source}: autoshard cannot partition work that runs on the host. Remove "
+                "compute_on, or do that work outside the parallel step."
+            )
+        if name in _REF_CREATORS:
+            raise _refs_refused(origin)
+        if name in _IDENTITIES:
+            return inputs
+        if name in _CALLS:
+            return self._inline(params[_CALLS[name]], inputs, origin)
+        if name in _SPECIAL:
+            return _SPECIAL[name](self, equation, inputs, origin)
+        untyped, spec = typed_shardings.take_from(params)
+        avals = [var.aval for var in equation.outvars]
+        if any(type(aval) is not jax.core.ShapedArray for aval in avals):
+            raise ShardingError(
+                f"{origin.source}: {name} returns {avals}, but a parallel step can only compute "
+                "with arrays. Move it out of the step."
+            )
+        outputs = self._emit(
+            name,
+            inputs,
+            avals,
+            origin,
+            untyped,
+            primitive=equation.primitive,
+            effectful=_has_effects(equation),
+        )
+        if spec is None:
+            return outputs
+        return [
+            self._constrain(v, typed_shardings.of_result(spec, len(v.shape)), origin)
+            for v in outputs
+        ]
+
+    def _jit(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        def placed(values: Values, shardings: Any) -> Values:
+            pairs = zip(values, shardings, strict=True)
+            return [
+                self._move(value, sharding, "jit's sharding", origin) for value, sharding in pairs
+            ]
+
+        params = equation.params
+        outputs = self._inline(params["jaxpr"], placed(inputs, params["in_shardings"]), origin)
+        return placed(outputs, params["out_shardings"])
+
+    def _device_put(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        targets = zip(inputs, equation.params["devices"], strict=True)
+        return [self._move(value, target, "device_put", origin) for value, target in targets]
+
+    def _move(self, value: Value, target: Any, label: str, origin: Origin) -> Value:
+        if isinstance(target, jax.NamedSharding):
+            value = self._constrain(
+                value, Constraint.from_spec(target.spec, len(value.shape), label), origin
+            )
+        if (space := typed_shardings.memory_space(target, label == "device_put")) is not None:
+            (value,) = self._emit("device_put", [value], [value], origin, {"space": space})
+        return value
+
+    def _sharding_constraint(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        return [
+            self._move(inputs[0], equation.params["sharding"], "with_sharding_constraint", origin)
+        ]
+
+    def _typed_reshard(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        return [
+            self._constrain(inputs[0], typed_shardings.of_reshard(equation, origin.phase), origin)
+        ]
+
+    def _own_reshard(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        given = equation.params["constraint"]
+        labelled = Constraint(given.dims, given.replicated, given.closed, equation.params["label"])
+        return [self._constrain(inputs[0], labelled, origin)]
+
+    def _barrier(self, values: Values, origin: Origin) -> Values:
+        return self._emit("optimization_barrier", values, values, origin, {})
+
+    def _remat(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        """The barrier keeps XLA from merging the recomputation with the forward pass."""
+        prevent = equation.params["prevent_cse"]
+        flags = prevent if isinstance(prevent, tuple) else [prevent] * len(inputs)
+        held = [i for i, flag in enumerate(flags) if flag and inputs[i].literal is None]
+        if equation.params["differentiated"] and held:
+            behind = dict(zip(held, self._barrier([inputs[i] for i in held], origin), strict=True))
+            inputs = [behind.get(i, value) for i, value in enumerate(inputs)]
+        return self._inline(equation.params["jaxpr"], inputs, origin)
+
+    def _linear_solve(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        counts = equation.params["const_lengths"]
+        start = counts.matvec + counts.vecmat
+        operands = [*inputs[start : start + counts.solve], *inputs[sum(counts) :]]
+        return self._inline(equation.params["jaxprs"].solve, operands, origin)
+
+    def _linear_call(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        return self._inline(equation.params["callee"], inputs, origin)
+
+    def _regions(
+        self, bodies: Sequence[tuple[Any, Sequence[int]]], types: Values, origin: Origin
+    ) -> tuple[Values, tuple[Graph, ...]]:
+        """Regions that all take the lifted arrays and then `types`; each reads some of the latter."""
+        built = []
+        for jaxpr, read in bodies:
+            inner = GraphBuilder(self.sizes, self.lift_bytes, self.manual)
+            inputs = [Value(value.shape, value.dtype) for value in types]
+            built.append((inner, inputs, inner._inline(jaxpr, [inputs[i] for i in read], origin)))
+        lifted = {key: entry for inner, _, _ in built for key, entry in inner.lifted.items()}
+
+        def take_lifted(builder: GraphBuilder) -> list[Value]:
+            return [
+                builder.lifted.setdefault(key, (array, Value(value.shape, value.dtype)))[1]
+                for key, (array, value) in lifted.items()
+            ]
+
+        return take_lifted(self), tuple(
+            without_dead_ops(
+                Graph((*take_lifted(inner), *inputs), tuple(inner._ops), tuple(outputs))
+            )
+            for inner, inputs, outputs in built
+        )
+
+    def _control(
+        self,
+        equation: Any,
+        inputs: Values,
+        regions: tuple[Graph, ...],
+        origin: Origin,
+        **params: Any,
+    ) -> Values:
+        avals = [var.aval for var in equation.outvars]
+        effectful = any(op.effectful for region in regions for op in region.ops)
+        return self._emit(
+            equation.primitive.name,
+            inputs,
+            avals,
+            origin,
+            params,
+            regions=regions,
+            effectful=effectful,
+        )
+
+    def _scan(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        params = equation.params
+        constants, carried = compat.scan_counts(params)
+        slices = [Value(value.shape[1:], value.dtype) for value in inputs[constants + carried :]]
+        types = [*inputs[: constants + carried], *slices]
+        lifted, regions = self._regions([(params["jaxpr"], range(len(types)))], types, origin)
+        kept = {name: params[name] for name in ("length", "reverse", "unroll")}
+        return self._control(
+            equation,
+            [*lifted, *inputs],
+            regions,
+            origin,
+            constants=len(lifted) + constants,
+            carried=carried,
+            **kept,
+        )
+
+    def _while(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        params, everything = equation.params, range(len(inputs))
+        counts = params["cond_nconsts"], params["body_nconsts"]
+        condition, body = params["cond_jaxpr"], params["body_jaxpr"]
+        bodies: list[tuple[Any, Sequence[int]]]
+        if condition.out_avals[0].shape:
+            bodies = [(jaxpr, everything) for jaxpr in _scalar_while(condition, body, counts)]
+        else:
+            tested = [*everything[: counts[0]], *everything[sum(counts) :]]
+            bodies = [(condition, tested), (body, everything[counts[0] :])]
+        lifted, regions = self._regions(bodies, inputs, origin)
+        constants, carried = len(lifted) + sum(counts), len(inputs) - sum(counts)
+        return self._control(
+            equation, [*lifted, *inputs], regions, origin, constants=constants, carried=carried
+        )
+
+    def _cond(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        index, *operands = inputs
+        bodies = [(branch, range(len(operands))) for branch in equation.params["branches"]]
+        lifted, regions = self._regions(bodies, operands, origin)
+        platforms = equation.params.get("branches_platforms")
+        return self._control(
+            equation, [index, *lifted, *operands], regions, origin, platforms=platforms
+        )
+
+    def _shard_map(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        params = equation.params
+        axes = params["newly_manual_axes"]
+        theirs = {axis: params["mesh"].shape[axis] for axis in sorted(axes)}
+        if not theirs.items() <= self.sizes.items():
+            raise ShardingError(
+                f"{origin.source}: this shard_map runs over {theirs}, but the step's mesh is "
+                f"{dict(self.sizes)}. Give it the step's mesh, or no mesh."
+            )
+        if self.manual:
+            raise ShardingError(
+                f"{origin.source}: a parallel step cannot hold one shard_map inside another. "
+                "Make the outer one manual over all the axes that either needs."
+            )
+        jaxpr, _ = compat.opened(params["jaxpr"])
+        types = [Value(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
+        body = GraphBuilder(self.sizes, float("inf"), manual=True)
+        _, regions = body._regions([(params["jaxpr"], range(len(types)))], types, origin)
+        takes, gives = (
+            tuple(
+                Constraint.from_spec(spec, var.aval.ndim, "shard_map").checked(
+                    "its array", var.aval.shape, self.sizes
+                )
+                for spec, var in zip(params[specs], variables, strict=True)
+            )
+            for specs, variables in (("in_specs", equation.invars), ("out_specs", equation.outvars))
+        )
+        return self._control(equation, inputs, regions, origin, takes=takes, gives=gives)
+
+
+def _has_effects(equation: Any) -> bool:
+    """Using a mesh axis is an effect to JAX, but not one that must be kept."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+
+
+def _refs_refused(origin: Origin) -> ShardingError:
+    return ShardingError(
+        f"{origin.source}: a parallel step cannot use mutable Refs. Use plain arrays and return "
+        "the new values, or nnx.Variables without ref=True or hijax=True."
+    )
+
+
+_SPECIAL: dict[str, Callable[[GraphBuilder, Any, Values, Origin], Values]] = {
+    "autoshard_reshard": GraphBuilder._own_reshard,
+    "cond": GraphBuilder._cond,
+    "custom_linear_solve": GraphBuilder._linear_solve,
+    "device_put": GraphBuilder._device_put,
+    "jit": GraphBuilder._jit,
+    "linear_call": GraphBuilder._linear_call,
+    "optimization_barrier": lambda builder, _, inputs, origin: builder._barrier(inputs, origin),
+    "remat2": GraphBuilder._remat,
+    "reshard": GraphBuilder._typed_reshard,
+    "scan": GraphBuilder._scan,
+    "shard_map": GraphBuilder._shard_map,
+    "sharding_constraint": GraphBuilder._sharding_constraint,
+    "while": GraphBuilder._while,
+}

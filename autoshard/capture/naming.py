@@ -1,0 +1,143 @@
+"""Names each leaf of a call, and reads its role and its Flax metadata."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from flax import linen, nnx
+from flax.core import meta
+from jax.sharding import PartitionSpec
+
+from autoshard.capture.arguments import Arguments, Parameters
+from autoshard.capture.nnx_objects import FlatObjects, is_nnx
+from autoshard.ir.leaves import Leaf, Role
+
+Path = tuple[str, ...]
+
+
+def _segments(keys: Sequence[Any]) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def _is_optax_state(node: Any) -> bool:
+    return type(node).__module__.startswith("optax.")
+
+
+def _box_spec(box: Any) -> PartitionSpec | None:
+    if isinstance(box, linen.LogicallyPartitioned):
+        rules = box.rules or linen.get_logical_axis_rules()
+        return linen.logical_to_mesh_axes(box.names, rules) if rules else None
+    return box.get_partition_spec() if isinstance(box, meta.Partitioned) else None
+
+
+def _variable_spec(variable: Any) -> PartitionSpec | None:
+    given = variable.get_metadata("out_sharding", None)
+    if isinstance(given, jax.NamedSharding):
+        return given.spec
+    if not given or not isinstance(given, tuple | list | PartitionSpec):
+        return None
+    rules = dict(
+        [*linen.get_logical_axis_rules(), *(variable.get_metadata("sharding_rules", None) or ())]
+    )
+    return PartitionSpec(*(rules.get(name, name) for name in given))
+
+
+def _describe_items(tree: Any, above: Leaf) -> Iterator[tuple[Leaf, Any]]:
+    """The arrays and NNX objects of a pytree, in flattening order. Boxes add nothing to a path."""
+
+    def stops(node: Any) -> bool:
+        is_new_state = above.role is not Role.OPTIMIZER and _is_optax_state(node)
+        return is_nnx(node) or isinstance(node, meta.AxisMetadata) or is_new_state
+
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=stops):
+        leaf = dataclasses.replace(above, path=above.path + _segments(keys))
+        if isinstance(node, meta.AxisMetadata):
+            inside = jax.tree.leaves(node, is_leaf=is_nnx)
+            yield from ((dataclasses.replace(leaf, spec=_box_spec(node)), item) for item in inside)
+        elif stops(node) and not is_nnx(node):
+            yield from _describe_items(node, dataclasses.replace(leaf, role=Role.OPTIMIZER))
+        else:
+            yield leaf, node
+
+
+def _describe_argument(tree: Any, root: Leaf) -> list[tuple[Leaf, Any]]:
+    """In Linen's variables and TrainState, `params` holds the model and the rest is state."""
+    items = list(_describe_items(tree, root))
+    is_linen = any("params" in (leaf.argument, *leaf.path) for leaf, _ in items)
+
+    def classified(leaf: Leaf) -> Leaf:
+        if not is_linen or leaf.role is Role.OPTIMIZER:
+            return leaf
+        if "params" in leaf.path:
+            return dataclasses.replace(
+                leaf, role=Role.PARAMETER, model_depth=leaf.path.index("params") + 1
+            )
+        return dataclasses.replace(
+            leaf, role=Role.PARAMETER if leaf.argument == "params" else Role.STATE
+        )
+
+    return [(classified(leaf), item) for leaf, item in items]
+
+
+def _describe_slots(
+    flat: FlatObjects, roots: Sequence[Sequence[tuple[Leaf, Any]]]
+) -> Iterator[Leaf]:
+    """The arrays in NNX objects. `roots` describes the objects passed, then those returned."""
+    holders: dict[tuple[int, int], dict[tuple[Any, ...], type]] = {}
+    for (side, index, *path), slot, value in zip(
+        flat.paths, flat.slots, flat.values(), strict=True
+    ):
+        root, node = roots[side][index]
+        if (side, index) not in holders:
+            found = nnx.iter_graph(node, graph=True) if isinstance(node, nnx.Pytree) else ()
+            holders[side, index] = {at: type(x) for at, x in found if isinstance(x, nnx.Pytree)}
+        classes = [(end, holders[side, index].get(tuple(path[:end]))) for end in range(len(path))]
+        owners = tuple(
+            (len(root.path) + end, c) for end, c in classes if c and issubclass(c, nnx.Module)
+        )
+        kind = type(slot)
+        if root.role is Role.OPTIMIZER or issubclass(kind, nnx.OptState):
+            role = Role.OPTIMIZER
+        else:
+            role = Role.PARAMETER if issubclass(kind, nnx.Param) else Role.STATE
+        leaf = Leaf(
+            root.argument,
+            root.position,
+            (*root.path, *map(str, path)),
+            role,
+            owners[0][0] if owners else root.model_depth,
+            _variable_spec(slot) if issubclass(kind, nnx.Variable) else None,
+            owners,
+        )
+        for keys, _ in jax.tree.leaves_with_path(value):
+            yield dataclasses.replace(leaf, path=leaf.path + _segments(keys)) if keys else leaf
+
+
+def _split_objects(items: Sequence[tuple[Leaf, Any]]) -> tuple[list[Leaf], list[tuple[Leaf, Any]]]:
+    return [leaf for leaf, item in items if not is_nnx(item)], [
+        pair for pair in items if is_nnx(pair[1])
+    ]
+
+
+def describe_inputs(arguments: Arguments, parameters: Parameters) -> tuple[list[Leaf], list[Leaf]]:
+    """A description of each of `arguments.leaves`, and of each of `arguments.objects`."""
+    args, kwargs = arguments.dynamic
+    items = []
+    for position, tree in enumerate(args):
+        name, path = parameters.locate(position)
+        items += _describe_argument(tree, Leaf(name, position, path, Role.PLAIN))
+    for name in sorted(kwargs):
+        items += _describe_argument(kwargs[name], Leaf(name, None, (), Role.PLAIN))
+    plain, objects = _split_objects(items)
+    return [*plain, *_describe_slots(arguments.flat_objects, [objects])], [
+        leaf for leaf, _ in objects
+    ]
+
+
+def describe_outputs(
+    result: Any, flat: FlatObjects, passed: Sequence[tuple[Leaf, Any]]
+) -> list[Leaf]:
+    """The result's plain arrays, then those of `flat`. What is only in the result has no argument."""
+    plain, returned = _split_objects(list(_describe_items(result, Leaf("", None, (), Role.PLAIN))))
+    return [*plain, *_describe_slots(flat, [passed, returned])]

@@ -1,0 +1,1 @@
+"""The small program representation that all passes read and write."""

@@ -1,0 +1,95 @@
+"""Programs in SSA form. Values and operations compare by identity and are never mutated."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from autoshard.ir.origin import Origin
+
+Shape = tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An array. With `literal` set it is that scalar, and no operation defines it."""
+
+    shape: Shape
+    dtype: Any
+    literal: Any = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One operation.
+
+    Attributes:
+        primitive: What to bind with `params`; None for operations that autoshard defines.
+        regions: Bodies of control flow. They see only their own inputs.
+        effectful: Whether it must run even if nothing reads its outputs.
+        facts: What analysis has learnt about the operands, for the operation's rule.
+        run: In a per-device program, a function of the local operands that stands in for
+            binding the primitive.
+    """
+
+    name: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    params: Mapping[str, Any] = field(default_factory=dict)
+    origin: Origin = Origin()  # noqa: RUF009 (it is frozen)
+    primitive: Any = None
+    regions: tuple["Graph", ...] = ()
+    effectful: bool = False
+    facts: Hashable = None
+    run: Callable[..., Any] | None = None
+
+    def rewired(
+        self,
+        inputs: tuple[Value, ...],
+        outputs: tuple[Value, ...] | None = None,
+        regions: tuple["Graph", ...] | None = None,
+    ) -> "Op":
+        """The same operation on other values; several times faster than `dataclasses.replace`."""
+        return Op(
+            self.name,
+            inputs,
+            self.outputs if outputs is None else outputs,
+            self.params,
+            self.origin,
+            self.primitive,
+            self.regions if regions is None else regions,
+            self.effectful,
+            self.facts,
+            self.run,
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Graph:
+    """Operations in an order in which they can run."""
+
+    inputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Value, ...]
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation, each before those of its regions."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+
+def without_dead_ops(graph: Graph) -> Graph:
+    """Drops the operations that lead to no output and no effect."""
+    live = set(graph.outputs)
+    kept = []
+    for op in reversed(graph.ops):
+        if op.effectful or not live.isdisjoint(op.outputs):
+            live.update(op.inputs)
+            kept.append(op)
+    return Graph(graph.inputs, tuple(reversed(kept)), graph.outputs)

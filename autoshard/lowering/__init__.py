@@ -1,0 +1,1 @@
+"""From graphs back to JAX functions."""

@@ -1,0 +1,77 @@
+"""The "jit" lowering: global operations with our placements as constraints, for XLA to partition."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+
+from autoshard.ir.graph import Op
+from autoshard.ir.placement import Placement
+from autoshard.lowering.evaluate import Evaluator
+from autoshard.passes.layout import Layout
+from autoshard.rules.callbacks import call_host
+
+
+class ConstrainedEvaluator(Evaluator):
+    def __init__(self, platform: str, mesh: Mesh, layout: Layout) -> None:
+        super().__init__(platform)
+        self._mesh, self._layout = mesh, layout
+
+    def _pin(self, x: Any, placement: Placement) -> Any:
+        """JAX has no constraint for a partial sum, so XLA chooses where those are reduced."""
+        if placement.partial or not placement.dims:
+            return x
+        return lax.with_sharding_constraint(x, NamedSharding(self._mesh, placement.spec))
+
+    def apply(self, op: Op, args: list[Any]) -> Any:
+        layout = self._layout
+        needed = [layout.needed[op, i] for i in range(len(args))]
+        args = [
+            x if placement == layout.of(value) else self._pin(x, placement)
+            for x, value, placement in zip(args, op.inputs, needed, strict=True)
+        ]
+        results = self._apply_globally(op, args, needed)
+        results = results if isinstance(results, list | tuple) else [results]
+        if op.name == "device_put":
+            return results
+        return [
+            self._pin(x, layout.of(value)) for x, value in zip(results, op.outputs, strict=True)
+        ]
+
+    def _apply_globally(self, op: Op, args: list[Any], needed: list[Placement]) -> Any:
+        rule = self._layout.rules.get(op)
+        if op.name == "constraint":
+            return args
+        if op.name in ("argmax", "argmin"):
+            return super().apply(op, args[:1])
+        if rule is not None and rule.runs_once:
+            return call_host(op, *args)
+        if op.name == "shard_map":
+            return self._per_device(
+                op, functools.partial(Evaluator(self.platform), op.regions[0]), args, needed
+            )
+        if op.name == "local_map":
+            return self._per_device(op, op.params["function"], args, needed)
+        if rule is not None and rule.is_opaque:
+            return self._per_device(
+                op, lambda *xs: Evaluator(self.platform).apply(op, list(xs)), args, needed
+            )
+        return super().apply(op, args)
+
+    def _per_device(self, op: Op, function: Any, args: list[Any], needed: list[Placement]) -> Any:
+        """XLA would gather for what it cannot see into, so that stays our own per-device code."""
+        made = [self._layout.of(value) for value in op.outputs]
+
+        def local(*shards: Any) -> list[Any]:
+            results = jax.tree.leaves(function(*shards))
+            return [
+                lax.psum(x, p.partial) if p.partial else x
+                for x, p in zip(results, made, strict=True)
+            ]
+
+        in_specs, out_specs = tuple(p.spec for p in needed), [p.spec for p in made]
+        return jax.shard_map(
+            local, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )(*args)

@@ -1,0 +1,103 @@
+"""Runs a graph on JAX values. Under a trace, that stages it out again."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import source_info_util
+
+from autoshard.errors import ShardingError
+from autoshard.ir.collectives import Move
+from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.printer import format_type
+from autoshard.lowering.moves import run_move
+
+
+class Evaluator:
+    """Runs per-device graphs. `lowering.constrained` adapts it to global ones."""
+
+    def __init__(self, platform: str) -> None:
+        self.platform = platform
+
+    def __call__(self, graph: Graph, *args: Any) -> list[Any]:
+        env = dict(zip(graph.inputs, args, strict=True))
+
+        def read(values: Sequence[Value]) -> list[Any]:
+            return [env[value] if value.literal is None else value.literal for value in values]
+
+        for op in graph.ops:
+            # Profiles and XLA's errors then point at the user's lines.
+            with source_info_util.user_context(
+                op.origin.traceback, name_stack=op.origin.name_stack
+            ):
+                results = self.apply(op, read(op.inputs))
+            if not isinstance(results, list | tuple):
+                results = [results]
+            for value, result in zip(op.outputs, results, strict=True):
+                if result.shape != value.shape:
+                    raise ShardingError(
+                        f"{op.origin.source}: on a shard, {op.name} gave shape {result.shape} "
+                        f"where its rule expects {format_type(value)}. Check the signature given "
+                        "to local_map or register_rule, and take sizes from the operands."
+                    )
+                env[value] = result
+        return read(graph.outputs)
+
+    def apply(self, op: Op, args: list[Any]) -> Any:
+        if op.run is not None:
+            return op.run(*args)
+        if isinstance(op.name, Move):
+            return run_move(op, args[0], self.platform)
+        match op.name:
+            case "constant":
+                return op.params["array"]
+            case "optimization_barrier":
+                return lax.optimization_barrier(args)
+            case "device_put":
+                return jax.device_put(args[0], op.params["space"])
+            case "scan":
+                return self._scan(op, args)
+            case "while":
+                return self._while(op, args)
+            case "cond":
+                return self._cond(op, args)
+            case "shard_map":
+                return self(op.regions[0], *args)
+            # Inside a user's shard_map, these two only track which values vary.
+            case "psum_invariant":
+                return lax.psum(args[0], op.params["axes"])
+            case "all_gather_invariant":
+                dim, tiled = op.params["all_gather_dimension"], op.params["tiled"]
+                return lax.all_gather(args[0], op.params["axis_name"], axis=dim, tiled=tiled)
+        return op.primitive.bind(*args, **op.primitive.get_bind_params(op.params))
+
+    def _scan(self, op: Op, args: list[Any]) -> list[Any]:
+        start, count = op.params["constants"], op.params["carried"]
+
+        def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            outputs = self(op.regions[0], *args[:start], *carry, *slices)
+            return outputs[:count], outputs[count:]
+
+        options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
+        carry, stacked = lax.scan(
+            body, args[start : start + count], args[start + count :], **options
+        )
+        return [*carry, *stacked]
+
+    def _while(self, op: Op, args: list[Any]) -> list[Any]:
+        start, (condition, body) = op.params["constants"], op.regions
+        return lax.while_loop(
+            lambda carry: self(condition, *args[:start], *carry)[0],
+            lambda carry: self(body, *args[:start], *carry),
+            args[start:],
+        )
+
+    def _cond(self, op: Op, args: list[Any]) -> list[Any]:
+        branches = [functools.partial(self, region) for region in op.regions]
+        if op.params["platforms"] is None:
+            return lax.switch(args[0], branches, *args[1:])
+        pairs = zip(op.params["platforms"], branches, strict=True)
+        by_platform = {name: branch for names, branch in pairs for name in names or ("default",)}
+        return lax.platform_dependent(*args[1:], **by_platform)

@@ -1,0 +1,103 @@
+"""A partitioned step as one JAX program."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+
+from autoshard.capture.arguments import ArrayType
+from autoshard.ir.graph import Graph
+from autoshard.lowering.constrained import ConstrainedEvaluator
+from autoshard.lowering.evaluate import Evaluator
+from autoshard.mesh import with_auto_axes
+from autoshard.passes.compile import Partitioned
+
+LOWERINGS = ("shard_map", "jit")
+
+
+def _with_weakness(x: Any, weak: bool) -> Any:
+    """State must keep its exact type, or the next call would compile again."""
+    if jax.typeof(x).weak_type == weak:
+        return x
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak, sharding=None)
+
+
+class Program:
+    """Takes all of the step's inputs, and returns its outputs at the positions `returned`."""
+
+    def __init__(
+        self,
+        partitioned: Partitioned,
+        mesh: Mesh,
+        lowering: str,
+        *,
+        input_types: Sequence[ArrayType],
+        weak_outputs: Sequence[bool],
+        returned: Sequence[int],
+        donated: Collection[int] = (),
+    ) -> None:
+        self._partitioned, self._mesh, self._lowering = partitioned, mesh, lowering
+        self._input_types, self._weak_outputs = input_types, weak_outputs
+        self._returned, self._donated = returned, donated
+        self.platform: str = mesh.devices.flat[0].platform
+        sharding_of = functools.cache(lambda placement: NamedSharding(mesh, placement.spec))
+        self.input_shardings = [sharding_of(p) for p in partitioned.input_placements]
+        outputs = partitioned.output_placements
+        self.output_shardings = [sharding_of(outputs[position]) for position in returned]
+
+    def _evaluate(self, evaluator: Evaluator, graph: Graph, *args: Any) -> list[Any]:
+        outputs = evaluator(graph, *args)
+        return [_with_weakness(outputs[i], self._weak_outputs[i]) for i in self._returned]
+
+    def _on_auto_axes(self, *args: Any) -> list[Any]:
+        mesh, partitioned = with_auto_axes(self._mesh), self._partitioned
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            if self._lowering == "jit":
+                evaluator = ConstrainedEvaluator(self.platform, mesh, partitioned.layout)
+                return self._evaluate(evaluator, partitioned.whole, *args)
+            return jax.shard_map(
+                functools.partial(self._evaluate, Evaluator(self.platform), partitioned.local),
+                mesh=mesh,
+                in_specs=tuple(sharding.spec for sharding in self.input_shardings),
+                out_specs=[sharding.spec for sharding in self.output_shardings],
+                check_vma=False,
+            )(*args)
+
+    def traceable(self, *args: Any) -> list[Any]:
+        """The program as a function to call under a trace."""
+        if not self._mesh.explicit_axes:
+            return self._on_auto_axes(*args)
+        with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
+            specs = [sharding.spec for sharding in self.output_shardings]
+            return jax.sharding.auto_axes(
+                self._on_auto_axes, axes=self._mesh.explicit_axes, out_sharding=specs
+            )(*args)
+
+    def _compiler_options(self) -> dict[str, Any]:
+        if self.platform != "cpu":
+            return {}
+        # XLA:CPU otherwise drops barriers early, and then merges what they were to keep apart.
+        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
+    @functools.cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        def parallel_step(*args: Any) -> list[Any]:
+            return self.traceable(*args)
+
+        jitted = jax.jit(
+            parallel_step,
+            in_shardings=self.input_shardings,
+            out_shardings=self.output_shardings,
+            donate_argnums=tuple(self._donated),
+        )
+        inputs = [
+            jax.ShapeDtypeStruct(shape, dtype, weak_type=weak, sharding=sharding)
+            for (shape, dtype, weak), sharding in zip(
+                self._input_types, self.input_shardings, strict=True
+            )
+        ]
+        with jax.set_mesh(self._mesh):
+            return jitted.lower(*inputs).compile(self._compiler_options())

@@ -1,0 +1,163 @@
+"""Decides which nodes work on partial sums, so that several sums share one reduction.
+
+The cotangents of q, k and v are each a partial sum over the tensor axis. Adding them first and
+reducing once sends a third of the bytes. A sum is put off only along a chain of linear nodes that
+is its only use, and only if the chain gains something: it meets another partial sum, shrinks, or
+leaves a loop.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+from autoshard.ir.graph import Value
+from autoshard.ir.placement import AxisSizes
+from autoshard.passes.flow import Flow, Kind, Node
+from autoshard.passes.propagate import Splits
+from autoshard.rules.rule import Split
+
+Deferred = Mapping[Node, Mapping[str, tuple[int, ...]]]
+"""For a node and an axis, the operands that it takes as partial sums."""
+
+
+def _without(split: Split, axis: str) -> Split:
+    return tuple(tuple(other for other in axes if other != axis) for axes in split)
+
+
+class _AxisSums:
+    def __init__(self, flow: Flow, splits: Splits, axis: str, sizes: AxisSizes) -> None:
+        self._flow, self._splits = flow, splits
+        self._axis, self._sizes = axis, sizes
+        self._arrivals: dict[Node, set[int]] = defaultdict(set)
+
+    def _factor(self, node: Node) -> int | None:
+        return next((f for f, axes in enumerate(self._splits[node]) if self._axis in axes), None)
+
+    def _is_split(self, value: Value) -> bool:
+        producer = self._flow.producers.get(value)
+        if (
+            producer is None
+            or (factor := self._factor(producer)) is None
+            or self._arrivals.get(producer)
+        ):
+            return False
+        return any(
+            factor in factors for factors in producer.rule.results[producer.results.index(value)]
+        )
+
+    def _only_linear_use(self, value: Value) -> tuple[Node, int] | None:
+        """The node that could take `value` as a partial sum, and which operand it is there."""
+        uses = self._flow.consumers.get(value, ())
+        if len(uses) != 1:
+            return None
+        node, index = uses[0]
+        if not any(index in group for group in node.rule.linear):
+            return None
+        result, group = node.results[0], self._group(node, index)
+        taken = (
+            sum(node.operands[i].nbytes for i in group)
+            if node.op and node.op.name in ("concatenate", "stack")
+            else value.nbytes
+        )
+        if result.dtype != value.dtype or (result.nbytes > taken and node.kind is not Kind.STACKED):
+            return None
+        if self._factor(node) is not None:
+            # It was split for the sake of a later use, which can scatter the merged sum as well.
+            if node.kind is not Kind.OP or not node.rule.fits(
+                _without(self._splits[node], self._axis), self._sizes
+            ):
+                return None
+        return node, index
+
+    @staticmethod
+    def _group(node: Node, index: int) -> tuple[int, ...]:
+        return next(group for group in node.rule.linear if index in group)
+
+    def _accumulation(self, carry: Node) -> list[tuple[Node, int]] | None:
+        """The chain from a carry's input to its output, if the loop only adds to it."""
+        value, *others, _ = carry.results
+        if any(self._flow.consumers.get(other) for other in others):
+            return None
+        chain: list[tuple[Node, int]] = []
+        while (use := self._only_linear_use(value)) is not None:
+            chain.append(use)
+            if use[0] is carry:
+                return chain if use[1] == 1 else None
+            if use[0].kind is Kind.CARRY:
+                if use[1] != 0 or (inner := self._accumulation(use[0])) is None:
+                    return None
+                chain += inner
+            value = use[0].results[-1]
+        return None
+
+    def _follow(self, value: Value) -> None:
+        """Notes how far a partial sum could travel."""
+        while (use := self._only_linear_use(value)) is not None:
+            node, index = use
+            if node.kind is Kind.CARRY:
+                chain = self._accumulation(node) if index == 1 else None
+                if chain is None:
+                    return
+                for link, operand in chain:
+                    self._arrivals[link].add(operand)
+            else:
+                was_reached = bool(self._arrivals[node])
+                self._arrivals[node].add(index)
+                if was_reached:
+                    return
+            value = node.results[-1]
+
+    def _partial_operands(self, node: Node) -> list[int]:
+        arrived = sorted(self._arrivals.get(node, ()))
+        return [i for i in arrived if i in self._group(node, arrived[0])]
+
+    def choose(self) -> dict[Node, tuple[int, ...]]:
+        sources: set[Node] = set()
+        for node in self._flow.nodes:
+            if node.rule.reductions and node.rule.reductions.get(self._factor(node)) == "sum":  # type: ignore[arg-type]
+                sources.add(node)
+                for value in node.results:
+                    if not self._is_split(value):
+                        self._follow(value)
+        usable: set[Node] = set()
+        for node in self._flow.nodes:
+            if self._arrivals.get(node) and node not in sources:
+                if any(map(self._is_split, node.operands)):
+                    self._retract(node)
+                else:
+                    usable.add(node)
+        pending = [node for node in usable if self._gains(node)]
+        chosen: dict[Node, tuple[int, ...]] = {}
+        while pending:
+            node = pending.pop()
+            if node in usable and node not in chosen and (operands := self._partial_operands(node)):
+                chosen[node] = self._group(node, operands[0])
+                pending += [self._flow.producers[node.operands[i]] for i in operands]
+        return chosen
+
+    def _retract(self, node: Node) -> None:
+        """The node has a split operand, so no partial sum comes out of it after all."""
+        self._arrivals[node].clear()
+        for consumer, index in self._flow.consumers.get(node.results[-1], ()):
+            if index in self._arrivals[consumer]:
+                self._arrivals[consumer].remove(index)
+                if not self._arrivals[consumer]:
+                    self._retract(consumer)
+
+    def _gains(self, node: Node) -> bool:
+        operands = self._partial_operands(node)
+        if not operands:
+            return False
+        shrinks = math.prod(node.results[0].shape) < math.prod(node.operands[operands[0]].shape)
+        return len(operands) > 1 or shrinks or node.kind in (Kind.CARRY, Kind.STACKED)
+
+
+def defer_sums(flow: Flow, splits: Splits, sizes: AxisSizes) -> tuple[Splits, Deferred]:
+    """The splits, less the axes along which a node now works on partial sums, and those nodes."""
+    splits = dict(splits)
+    deferred: dict[Node, dict[str, tuple[int, ...]]] = defaultdict(dict)
+    for axis in (axis for axis, size in sizes.items() if size > 1):
+        for node, group in _AxisSums(flow, splits, axis, sizes).choose().items():
+            deferred[node][axis] = group
+            splits[node] = _without(splits[node], axis)
+    return splits, deferred

@@ -1,0 +1,106 @@
+"""Finds the inputs whose leading dimension is the batch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from autoshard.errors import ShardingError
+from autoshard.ir.graph import Value
+from autoshard.ir.leaves import Leaf, Role, covered_leaves, near_matches
+
+Selectors = Sequence[int | str]
+
+_ADVICE = "Say what holds the batch with batch=, as in batch='inputs', batch=(1, 2) or batch='data.tokens'."
+
+
+def _is_key(value: Value) -> bool:
+    is_raw_key = value.shape == (2,) and value.dtype == np.uint32
+    return is_raw_key or jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def _position(leaf: Leaf, order: Sequence[str]) -> int:
+    return order.index(leaf.argument) if leaf.position is None else leaf.position
+
+
+def _select(selector: int | str, leaves: dict[int, Leaf], names: Sequence[str]) -> list[int]:
+    if isinstance(selector, str):
+        found = covered_leaves(selector, leaves)
+        hint = near_matches(selector, (leaf.name for leaf in leaves.values())) if not found else ""
+    else:
+        in_range = -len(names) <= selector < len(names)
+        found = [
+            i
+            for i, leaf in leaves.items()
+            if in_range and _position(leaf, names) == selector % len(names)
+        ]
+        hint = ""
+    if not found:
+        raise ShardingError(
+            f"batch={selector!r} matches no array with a leading dimension.{hint} {_ADVICE}"
+        )
+    return found
+
+
+def _guess(leaves: Sequence[Leaf], values: Sequence[Value], order: Sequence[str]) -> list[int]:
+    arguments: dict[int, list[int]] = defaultdict(list)
+    for i, leaf in enumerate(leaves):
+        if leaf.role is not Role.CLOSURE:
+            arguments[_position(leaf, order)].append(i)
+
+    def rows(indices: Sequence[int]) -> list[int]:
+        return [
+            i
+            for i in indices
+            if values[i].shape and not (values[i].shape == (2,) and _is_key(values[i]))
+        ]
+
+    if named := [i for i, leaf in enumerate(leaves) if leaf.argument == "batch"]:
+        return rows(named)
+    chosen: list[int] = []
+    for position in reversed(range(len(order) > 1, len(order))):
+        held = arguments.get(position, [])
+        is_data = all(leaves[i].role is Role.PLAIN for i in held) and not all(
+            _is_key(values[i]) for i in held
+        )
+        found = rows(held) if is_data else []
+        if not chosen:
+            chosen = found
+            continue
+        is_bare = len(held) == 1 and leaves[held[0]].name == order[position]
+        if not (found and is_bare and values[found[0]].shape[0] == values[chosen[0]].shape[0]):
+            break
+        chosen = found + chosen
+    return chosen
+
+
+def find_batch(
+    leaves: Sequence[Leaf],
+    values: Sequence[Value],
+    order: Sequence[str],
+    selectors: Selectors | None,
+) -> list[int]:
+    """The batch's inputs.
+
+    Args:
+        order: The name of each argument of the call, in the order of the step's parameters.
+        selectors: Names, positions or paths, if the user gave any.
+    """
+    if selectors is None:
+        chosen = _guess(leaves, values, order)
+    else:
+        with_rows = {
+            i: leaf
+            for i, leaf in enumerate(leaves)
+            if values[i].shape and leaf.role is not Role.CLOSURE
+        }
+        chosen = sorted({i for selector in selectors for i in _select(selector, with_rows, order)})
+        chosen = [i for i in chosen if values[i].shape != (2,) or not _is_key(values[i])]
+    if not chosen:
+        raise ShardingError(f"Found no batch to split among the arguments {list(order)}. {_ADVICE}")
+    examples = {values[i].shape[0]: leaves[i].name for i in reversed(chosen)}
+    if len(examples) > 1:
+        lengths = ", ".join(f"{name} has {length}" for length, name in reversed(examples.items()))
+        raise ShardingError(f"The batch's arrays disagree on its length: {lengths} rows. {_ADVICE}")
+    return chosen

@@ -1,0 +1,52 @@
+"""The outcome of propagation: where each value is made, and where each use needs it."""
+
+import functools
+from dataclasses import dataclass
+
+from autoshard.ir.graph import Op, Value
+from autoshard.ir.placement import AxisSizes, Placement
+from autoshard.passes.defer_sums import Deferred
+from autoshard.passes.flow import Flow, Use
+from autoshard.passes.propagate import Splits
+from autoshard.rules.rule import Rule
+
+_SCALAR = Placement(())
+
+
+@dataclass(frozen=True)
+class Layout:
+    sizes: AxisSizes
+    rules: dict[Op, Rule]
+    made: dict[Value, Placement]
+    needed: dict[Use, Placement]
+
+    def of(self, value: Value) -> Placement:
+        return self.made.get(value, _SCALAR)
+
+
+def _also_partial(placement: Placement, axes: list[str]) -> Placement:
+    return (
+        placement._replace(partial=tuple(sorted([*placement.partial, *axes])))
+        if axes
+        else placement
+    )
+
+
+def lay_out(flow: Flow, splits: Splits, deferred: Deferred, sizes: AxisSizes) -> Layout:
+    layout = Layout(sizes, flow.rules, {}, {})
+    placements_of = functools.cache(Rule.placements)
+    for node in flow.nodes:
+        operands, results = placements_of(node.rule, splits[node])
+        if groups := deferred.get(node):
+            operands = tuple(
+                _also_partial(placement, [axis for axis, group in groups.items() if i in group])
+                for i, placement in enumerate(operands)
+            )
+            results = tuple(_also_partial(placement, list(groups)) for placement in results)
+        if node.rule.runs_once:
+            results = tuple(
+                _also_partial(p, [a for a, size in sizes.items() if size > 1]) for p in results
+            )
+        layout.needed.update(zip(node.uses, operands, strict=True))
+        layout.made.update(zip(node.results, results, strict=True))
+    return layout

@@ -1,0 +1,57 @@
+"""Rewrites that change no result but give propagation more freedom."""
+
+from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
+
+_EXTREMES = {"argmax": "reduce_max", "argmin": "reduce_min"}
+
+
+def prepare(graph: Graph) -> Graph:
+    """Copies constants for each use, and gives arg-reductions their extreme value.
+
+    One `zeros` or `iota` may serve arrays that are placed differently, and must not link them.
+    The partitioner merges the copies that end up alike.
+    """
+    ops: list[Op] = []
+    generators: dict[Value, Op] = {}
+    used: set[Value] = set()
+
+    def own_copy(value: Value) -> Value:
+        generator = generators.get(value)
+        if generator is None or value not in used:
+            used.add(value)
+            return value
+        copy = Value(value.shape, value.dtype)
+        ops.append(generator.rewired(tuple(map(own_copy, generator.inputs)), (copy,)))
+        return copy
+
+    for op in graph.ops:
+        if op.regions or any(value in generators for value in op.inputs):
+            regions = op.regions if op.name == "shard_map" else tuple(map(prepare, op.regions))
+            op = op.rewired(tuple(map(own_copy, op.inputs)), regions=regions)
+        if op.name in _EXTREMES:
+            op = op.rewired((*op.inputs, _add_extreme(op, ops)))
+        elif op.name == "iota" or (
+            op.name == "broadcast_in_dim" and (not op.inputs[0].shape or op.inputs[0] in generators)
+        ):
+            generators[op.outputs[0]] = op
+        ops.append(op)
+    outputs = tuple(map(own_copy, graph.outputs))
+    return without_dead_ops(Graph(graph.inputs, tuple(ops), outputs))
+
+
+def _add_extreme(op: Op, ops: list[Op]) -> Value:
+    """XLA drops it again unless the reduced dimension is split."""
+    (operand,), axes = op.inputs, op.params["axes"]
+    extreme = Value(op.outputs[0].shape, operand.dtype)
+    method = op.name.removeprefix("arg")
+    ops.append(
+        Op(
+            _EXTREMES[op.name],
+            (operand,),
+            (extreme,),
+            {"axes": axes},
+            op.origin,
+            run=lambda x: getattr(x, method)(axes),
+        )
+    )
+    return extreme

@@ -1,0 +1,309 @@
+"""Spreads placements from the annotations to every node, one mesh axis at a time.
+
+For an axis, each node either splits one factor or runs whole on every device. A forward sweep
+follows operands that are already split. A backward sweep splits what is wanted split, unless some
+other use would then have to gather it: so going backwards never adds a large collective, whereas
+slicing a whole value is free. Sweeps alternate until nothing changes.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from autoshard.ir.graph import Value
+from autoshard.ir.placement import AxisSizes, Constraint
+from autoshard.passes.flow import Flow, Kind, Node
+from autoshard.rules.rule import Dims, Rule, Split
+
+Splits = dict[Node, Split]
+Constraints = Mapping[Node, Constraint]
+
+_EVERY_DIM = -1
+"""Sets of dimensions are bit masks."""
+
+
+def _constrained_dims(rule: Rule) -> Dims:
+    return (*rule.results, *rule.operands)[0]
+
+
+def initial_splits(flow: Flow, constraints: Constraints) -> Splits:
+    splits: Splits = {node: ((),) * len(node.rule.sizes) for node in flow.nodes}
+    for node, constraint in constraints.items():
+        pairs = zip(_constrained_dims(node.rule), constraint.dims, strict=True)
+        fixed = {factors[0]: axes for factors, axes in pairs if factors}
+        splits[node] = tuple(fixed.get(factor, ()) for factor in range(len(node.rule.sizes)))
+    return splits
+
+
+@dataclass(frozen=True, slots=True)
+class _Options:
+    """What one axis can do at a node, given the axes that it has already.
+
+    Attributes:
+        fixed: The factor that an annotation gave the axis.
+        splits: For each factor that can take the axis, the node's split if it does.
+        operand_factors: For each operand and dimension, the factor that would take the axis.
+        operand_dims: For each factor in `splits`, its dimension in each operand.
+    """
+
+    fixed: int | None
+    splits: dict[int, Split]
+    operand_factors: list[list[int | None]]
+    result_factors: list[list[int | None]]
+    operand_dims: dict[int, list[int | None]]
+    result_dims: dict[int, list[int | None]]
+
+
+def _find_options(
+    rule: Rule,
+    split: Split,
+    constraint: Constraint | None,
+    axis: str,
+    order: Sequence[str],
+    sizes: AxisSizes,
+) -> _Options:
+    fixed = next((factor for factor, axes in enumerate(split) if axis in axes), None)
+    splits = {}
+    if fixed is not None:
+        splits[fixed] = split
+    else:
+        for factor, axes in enumerate(split):
+            if constraint and not constraint.allows(axis, _constrained_dims(rule).index((factor,))):
+                continue
+            place = sum(order.index(other) < order.index(axis) for other in axes)
+            tried = (*split[:factor], (*axes[:place], axis, *axes[place:]), *split[factor + 1 :])
+            if rule.fits(tried, sizes):
+                splits[factor] = tried
+
+    def factors_of(side: Sequence[Dims]) -> list[list[int | None]]:
+        return [
+            [next((f for f in factors if f in splits), None) for factors in dims] for dims in side
+        ]
+
+    def dims_of(side: Sequence[Dims]) -> dict[int, list[int | None]]:
+        return {
+            factor: [
+                next((d for d, factors in enumerate(dims) if factor in factors), None)
+                for dims in side
+            ]
+            for factor in splits
+        }
+
+    return _Options(
+        fixed,
+        splits,
+        factors_of(rule.operands),
+        factors_of(rule.results),
+        dims_of(rule.operands),
+        dims_of(rule.results),
+    )
+
+
+class AxisPropagation:
+    """One axis's decisions, written into `splits`.
+
+    Attributes:
+        split_dim: The values that this axis splits, and where.
+    """
+
+    def __init__(
+        self,
+        flow: Flow,
+        splits: Splits,
+        constraints: Constraints,
+        axis: str,
+        order: Sequence[str],
+        sizes: AxisSizes,
+    ) -> None:
+        self._flow, self._splits, self._devices = flow, splits, sizes[axis]
+        self._options: dict[Node, _Options] = {}
+        cache: dict[tuple[Rule, Split, Constraint | None], _Options] = {}
+        for node in flow.nodes:
+            if any(value.shape for value in node.operands or node.results) or node.rule.sizes:
+                key = node.rule, splits[node], constraints.get(node)
+                if key not in cache:
+                    cache[key] = _find_options(*key, axis, order, sizes)
+                self._options[node] = cache[key]
+        self._open = list(self._options)
+        self._decided: dict[Node, tuple[int | None, Split]] = {}
+        self._wanted: dict[Value, int] = {}
+        self._blocked: dict[Value, int] = {}
+        self._follows_batch = False
+        self.split_dim: dict[Value, int] = {}
+
+    def spread_batch(self, batch: Collection[Node]) -> None:
+        """Goes first, so that weights stored on this axis come to the examples, not the reverse."""
+        self._follows_batch = True
+        self._spread([node for node in batch if node in self._options])
+        self._follows_batch = False
+
+    def spread_annotations(self) -> None:
+        self._spread(self._open)
+        self._gather_invariants_once()
+
+    def _spread(self, seeds: Sequence[Node]) -> None:
+        for node in seeds:
+            if (fixed := self._options[node].fixed) is not None:
+                self._decide(node, fixed)
+        while True:
+            count = len(self._decided)
+            self._sweep_forward()
+            self._sweep_backward()
+            self._open = [node for node in self._open if node not in self._decided]
+            if len(self._decided) == count:
+                return
+
+    def _decide(self, node: Node, factor: int | None) -> None:
+        self._decided[node] = factor, self._splits[node]
+        options, blocked = self._options[node], self._blocked
+        if factor is None:
+            blocked.update(dict.fromkeys(node.operands, _EVERY_DIM))
+            return
+        self._splits[node] = options.splits[factor]
+        for value, dim in zip(node.operands, options.operand_dims[factor], strict=True):
+            if dim is None:
+                blocked[value] = _EVERY_DIM
+            else:
+                self._wanted[value] = dim
+                blocked[value] = blocked.get(value, 0) | ~(1 << dim)
+        for value, dim in zip(node.results, options.result_dims[factor], strict=True):
+            if dim is not None:
+                self.split_dim[value] = dim
+
+    def _sweep_forward(self) -> None:
+        split_dim = self.split_dim
+        for node in self._open:
+            if node in self._decided or node.kind is Kind.INPUT:
+                continue
+            arriving = [(i, split_dim[v]) for i, v in enumerate(node.operands) if v in split_dim]
+            if not arriving:
+                continue
+            options = self._options[node]
+            factors = {options.operand_factors[i][dim] for i, dim in arriving}
+            candidates = sorted(factor for factor in factors if factor is not None)
+            if options.fixed is not None:
+                self._decide(node, options.fixed)
+            elif len(candidates) > 1:
+                self._decide(node, min(candidates, key=lambda f: self._traffic(node, f, arriving)))
+            elif candidates:
+                self._decide(node, candidates[0])
+            elif self._follows_batch and node.kind is not Kind.LINK:
+                self._regain_batch(node, arriving[0][1])
+            else:
+                self._decide(node, None)
+
+    def _traffic(self, node: Node, factor: int, arriving: list[tuple[int, int]]) -> float:
+        """Relative bytes sent if `node` splits `factor`."""
+        options, sent = self._options[node], 0.0
+        for i, dim in arriving:
+            if (needed := options.operand_dims[factor][i]) != dim:
+                sent += node.operands[i].nbytes / (1 if needed is None else self._devices)
+        summed = zip(node.results, options.result_dims[factor], strict=True)
+        return sent + sum(2 * value.nbytes for value, dim in summed if dim is None)
+
+    def _regain_batch(self, node: Node, lost: int) -> None:
+        """After an operation on all rows at once, keeps what follows from running replicated."""
+        if node.kind is Kind.SLICED:
+            self._decide(
+                node, self._options[node].result_factors[0][0] if node.results[0].shape else None
+            )
+            return
+        self._decide(node, None)
+        rank = max(len(value.shape) for value in node.operands)
+        for value in node.results:
+            if len(value.shape) >= max(rank, 2):
+                dims = range(lost, min(lost + 1 + len(value.shape) - rank, len(value.shape)))
+                if (
+                    dim := next((d for d in dims if value.shape[d] % self._devices == 0), None)
+                ) is not None:
+                    self.split_dim[value] = dim
+
+    def _sweep_backward(self) -> None:
+        # Beside what decided nodes need whole, an open node blocks what it could not pass on.
+        passed_on: dict[Value, int] = {}
+        for node in reversed(self._open):
+            options = self._options[node]
+            if node in self._decided or options.fixed is not None:
+                continue
+            masks = [self._blocked.get(v, 0) | passed_on.get(v, 0) for v in node.results]
+            free = [
+                factor
+                for factor, dims in options.result_dims.items()
+                if all(
+                    self._may_sum(value) if dim is None else not mask >> dim & 1
+                    for value, dim, mask in zip(node.results, dims, masks, strict=True)
+                )
+            ]
+            if (factor := self._wanted_factor(node, options)) in free:
+                self._decide(node, factor)
+            elif node.kind is not Kind.INPUT:
+                for value, factors in zip(node.operands, options.operand_factors, strict=True):
+                    mask = sum(1 << dim for dim, factor in enumerate(factors) if factor not in free)
+                    if mask:
+                        passed_on[value] = passed_on.get(value, 0) | mask
+
+    def _may_sum(self, result: Value) -> bool:
+        return self._follows_batch or math.prod(result.shape) == 1
+
+    def _wanted_factor(self, node: Node, options: _Options) -> int | None:
+        for value, factors in zip(node.results, options.result_factors, strict=True):
+            if value in self._wanted:
+                return factors[self._wanted[value]]
+        if node.kind is Kind.INPUT and node.operands and node.operands[0] in self.split_dim:
+            return options.operand_factors[0][self.split_dim[node.operands[0]]]
+        return None
+
+    def _gather_invariants_once(self) -> None:
+        """What a loop's body only ever gathers is gathered before the loop instead."""
+
+        def needs_split(consumer: Node, index: int) -> bool:
+            factor = self._decided.get(consumer, (None,))[0]
+            return (
+                factor is not None
+                and self._options[consumer].operand_dims[factor][index] is not None
+            )
+
+        for node in reversed(self._flow.nodes):
+            if node.kind is Kind.INVARIANT and node in self._decided:
+                uses = [
+                    use for value in node.results for use in self._flow.consumers.get(value, ())
+                ]
+                if not any(needs_split(*use) for use in uses):
+                    self._splits[node] = self._decided.pop(node)[1]
+
+
+def axis_order(constraints: Constraints, batch_axes: Sequence[str], sizes: AxisSizes) -> list[str]:
+    """The axes, major first where several split one dimension, as the annotations have them."""
+    order = list(dict.fromkeys([*batch_axes, *sizes]))
+    groups = {
+        axes: None
+        for constraint in constraints.values()
+        for axes in constraint.dims
+        if len(axes) > 1
+    }
+    for axes in reversed(groups):
+        places = sorted(order.index(axis) for axis in axes)
+        for place, axis in zip(places, axes, strict=True):
+            order[place] = axis
+    return order
+
+
+def propagate(
+    flow: Flow,
+    constraints: Constraints,
+    batch: Collection[Node],
+    batch_axes: Sequence[str],
+    sizes: AxisSizes,
+) -> Splits:
+    """Each node's split. Batch axes go first, and an axis that no annotation names splits nothing."""
+    splits = initial_splits(flow, constraints)
+    order = axis_order(constraints, batch_axes, sizes)
+    named = {
+        axis for constraint in constraints.values() for axes in constraint.dims for axis in axes
+    }
+    for axis in sorted(named, key=lambda axis: (axis not in batch_axes, order.index(axis))):
+        propagation = AxisPropagation(flow, splits, constraints, axis, order, sizes)
+        if axis in batch_axes:
+            propagation.spread_batch(batch)
+        propagation.spread_annotations()
+    return splits

@@ -1,0 +1,146 @@
+"""Reads the collectives and fallbacks off a partitioned program."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from autoshard.ir.collectives import COLLECTIVES, Move, ring_traffic
+from autoshard.ir.graph import Graph, Op
+from autoshard.ir.loops import trip_count
+from autoshard.ir.placement import Axes, AxisSizes, group_size
+from autoshard.passes.compile import Partitioned
+from autoshard.passes.reasons import Change
+
+_USERS_COLLECTIVES = {
+    "all_gather": Move.ALL_GATHER,
+    "all_gather_invariant": Move.ALL_GATHER,
+    "all_to_all": Move.ALL_TO_ALL,
+    "pmax": Move.ALL_REDUCE,
+    "pmin": Move.ALL_REDUCE,
+    "ppermute": Move.PERMUTE,
+    "psum": Move.ALL_REDUCE,
+    "psum_invariant": Move.ALL_REDUCE,
+    "reduce_scatter": Move.REDUCE_SCATTER,
+}
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One collective of the program.
+
+    Attributes:
+        kind: "all-gather", "reduce-scatter", "all-reduce", "all-to-all" or "collective-permute".
+        bytes: The size of one result on one device.
+        count: How often a step runs it.
+        sent_bytes: What one device sends for it in a step, by the ring model.
+        source: The user's `file:line`.
+        predicted: Whether XLA partitions the program, and so may choose otherwise.
+    """
+
+    kind: str
+    axes: tuple[str, ...]
+    bytes: int
+    count: int
+    sent_bytes: int
+    source: str
+    module: str
+    reason: str
+    predicted: bool
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An operation that every device runs whole, for want of a rule.
+
+    Attributes:
+        bytes: The size of its whole operands and results.
+        sent_bytes: What one device sends in a step to gather its operands.
+    """
+
+    operation: str
+    source: str
+    module: str
+    reason: str
+    bytes: int
+    sent_bytes: int
+
+
+def _runs(graph: Graph, count: int = 1, note: str = "") -> Iterator[tuple[Op, int, str]]:
+    """Each operation, how often it runs, and what makes that count uncertain."""
+    producers = {
+        value: op for op in graph.ops if op.name == "convert_element_type" for value in op.outputs
+    }
+    for op in graph.ops:
+        yield op, count, note
+        trips = trip_count(op, producers) if op.name in ("scan", "while") else 1
+        for region in op.regions:
+            if trips is None:
+                yield from _runs(region, count, " (in each iteration of a while loop)")
+            else:
+                yield from _runs(
+                    region,
+                    count * trips,
+                    " (if its branch is taken)" if op.name == "cond" else note,
+                )
+
+
+def _wire_bytes(op: Op, kind: Move, platform: str) -> int:
+    total = 0
+    for value in op.outputs:
+        keeps_width = isinstance(op.name, Move) and kind not in (
+            Move.ALL_REDUCE,
+            Move.REDUCE_SCATTER,
+        )
+        keeps_width |= op.params.get("reduction", "sum") != "sum"
+        widened = platform == "cpu" and value.dtype == jnp.bfloat16 and not keeps_width
+        total += 4 * math.prod(value.shape) if widened else value.nbytes
+    return total
+
+
+def _axes(op: Op, sizes: AxisSizes) -> Axes:
+    named = op.params.get("axes", op.params.get("axis_name"))
+    return tuple(axis for axis in ([named] if isinstance(named, str) else named) if axis in sizes)
+
+
+def read_traffic(
+    partitioned: Partitioned, platform: str, predicted: bool
+) -> tuple[list[Collective], list[Fallback]]:
+    layout = partitioned.layout
+    collectives = []
+    gathered_for: dict[Op | None, int] = defaultdict(int)
+    for op, count, note in _runs(partitioned.local):
+        kind = Move(op.name) if op.name in COLLECTIVES else _USERS_COLLECTIVES.get(op.name)
+        if kind is None or not count:
+            continue
+        axes, size = _axes(op, layout.sizes), _wire_bytes(op, kind, platform)
+        sent = round(count * ring_traffic(kind, size, group_size(axes, layout.sizes)))
+        reason = f"{op.name} in the step's own shard_map"
+        if isinstance(op.facts, Change):
+            reason = op.facts.explain(kind, axes)
+            gathered_for[op.facts.user] += sent if kind is not Move.ALL_REDUCE else 0
+        source, module = op.origin.source, op.origin.module
+        collectives.append(
+            Collective(
+                kind.value, axes, size, count, sent, source, module, reason + note, predicted
+            )
+        )
+    fallbacks = []
+    on_one_device = group_size(layout.sizes, layout.sizes) == 1
+    for op, rule in layout.rules.items():
+        arrays = [value for value in (*op.inputs, *op.outputs) if value.shape]
+        if rule.fallback and arrays and not on_one_device:
+            size = sum(value.nbytes for value in arrays)
+            fallbacks.append(
+                Fallback(
+                    op.name,
+                    op.origin.source,
+                    op.origin.module,
+                    rule.fallback,
+                    size,
+                    gathered_for[op],
+                )
+            )
+    return collectives, fallbacks

@@ -1,0 +1,17 @@
+"""How each operation may be split. Importing a family's module registers its rules."""
+
+from autoshard.rules import (  # noqa: F401
+    callbacks,
+    contraction,
+    custom,
+    elementwise,
+    gather_scatter,
+    generators,
+    linalg,
+    reduction,
+    shape,
+    window,
+)
+from autoshard.rules.registry import RuleCache
+
+__all__ = ["RuleCache"]

@@ -1,0 +1,44 @@
+"""Host callbacks run once a step, on the mesh's first device, and see whole arrays."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import io_callback
+
+from autoshard.ir.graph import Op
+from autoshard.rules.registry import rule_for
+from autoshard.rules.rule import LocalView, Rule, over_leading
+
+_DEBUGGING = ("debug_print", "debug_callback")
+
+
+def call_host(op: Op, *args: Any) -> Any:
+    """Binds a callback. JAX orders io_callbacks on a mesh, but refuses ordered debug ones."""
+    params = dict(op.params)
+    if "sharding" in params:
+        params["sharding"] = None
+    if op.name not in _DEBUGGING or not (
+        params.get("ordered") or "Ordered" in str(params.get("effect"))
+    ):
+        return op.primitive.bind(*args, **params)
+
+    def on_host(*arrays: Any) -> None:
+        op.primitive.impl(*arrays, **params)
+
+    io_callback(on_host, None, *args, ordered=True)
+    return []
+
+
+def _on_first_device(view: LocalView, *args: Any) -> Any:
+    """The other devices give zeros, so that a sum hands the result to all of them."""
+    return lax.cond(
+        lax.axis_index(tuple(view.sizes)) == 0,
+        lambda: list(call_host(view.op, *args)),
+        lambda: [jnp.zeros(value.shape, value.dtype) for value in view.op.outputs],
+    )
+
+
+@rule_for(*_DEBUGGING, "pure_callback", "io_callback")
+def _callback(op: Op) -> Rule:
+    return over_leading(op, 0, local=_on_first_device, runs_once=True)

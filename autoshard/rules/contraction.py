@@ -1,0 +1,98 @@
+"""Matrix products and convolutions."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from autoshard.ir.graph import Op
+from autoshard.rules.registry import rule_for
+from autoshard.rules.rule import LocalView, Rule, rule_from_labels
+
+BILINEAR = ((0,), (1,))
+
+
+def _dot_labels(
+    op: Op, numbers: Any, groups: Sequence[int] = ()
+) -> tuple[list[Hashable], list[Hashable], list[Hashable], dict[Hashable, str]]:
+    """Labels of both operands and the result, and the summed ones. `groups` stay whole."""
+    contracting, batch = numbers
+    result: list[Hashable] = [("batch", i) for i in range(len(batch[0]))]
+    operands: list[list[Hashable]] = []
+    for side in (0, 1):
+        shared: dict[int, Hashable] = {dim: ("batch", i) for i, dim in enumerate(batch[side])}
+        shared |= {dim: ("sum", i) for i, dim in enumerate(contracting[side])}
+        shared |= dict.fromkeys(groups if side else ())
+        dims = range(len(op.inputs[side].shape))
+        operands.append([shared.get(dim, (side, dim)) for dim in dims])
+        result += [(side, dim) for dim in dims if dim not in shared]
+    summed: dict[Hashable, str] = {("sum", i): "sum" for i in range(len(contracting[0]))}
+    return operands[0], operands[1], result, summed
+
+
+@rule_for("dot_general")
+def _dot(op: Op) -> Rule:
+    lhs, rhs, result, summed = _dot_labels(op, op.params["dimension_numbers"])
+    return rule_from_labels(op, [lhs, rhs], [result], reduce=summed, linear=BILINEAR)
+
+
+@rule_for("ragged_dot_general")
+def _ragged_dot(op: Op) -> Rule:
+    """When the ragged dimension is split, each device clips the groups to its own rows."""
+    numbers = op.params["ragged_dot_dimension_numbers"]
+    (ragged,) = numbers.lhs_ragged_dimensions
+    (contracting, _), (batch, _) = numbers.dot_dimension_numbers
+    lhs, rhs, result, summed = _dot_labels(
+        op, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions
+    )
+    if ragged in contracting:
+        result = [None, *result]
+    *leading, _ = op.inputs[2].shape
+    free = [dim for dim in range(len(lhs)) if dim not in (*batch, *contracting)]
+    outer = (
+        batch if ragged in batch else [*batch, *(contracting if ragged in contracting else free)]
+    )
+    group_sizes = [*(lhs[dim] for dim in outer[: len(leading)]), None]
+
+    def local(view: LocalView, x: Any, y: Any, counts: Any) -> Any:
+        if view.operands[0].dims[ragged]:
+            ends = jnp.cumsum(counts, axis=-1, dtype=jnp.int32) - view.operand_offset(0, ragged)
+            ends = jnp.clip(ends, 0, x.shape[ragged])
+            counts = jnp.diff(ends, axis=-1, prepend=0).astype(counts.dtype)
+        return view.bind(x, y, counts)
+
+    return rule_from_labels(op, [lhs, rhs, group_sizes], [result], reduce=summed, local=local)
+
+
+@rule_for("conv_general_dilated")
+def _convolution(op: Op) -> Rule:
+    """Splits batch and features. Gradients are convolutions too, with these roles exchanged."""
+    specs = op.params["dimension_numbers"]
+    counted = "batch_group_count" if op.params["batch_group_count"] > 1 else "feature_group_count"
+    groups = op.params[counted]
+    roles: list[tuple[Any, Any]]
+    if groups == 1:
+        roles = [("batch", "in"), ("out", "in"), ("batch", "out")]
+    elif counted == "feature_group_count":
+        roles = [("batch", ["group"]), (["group"], None), ("batch", ["group"])]
+    else:
+        roles = [(["group"], "in"), (["group"], "in"), (None, ["group"])]
+    lhs, rhs, result = (
+        [dict(zip(spec[:2], role, strict=True)).get(dim) for dim in range(len(spec))]
+        for spec, role in zip(specs, roles, strict=True)
+    )
+
+    def local(view: LocalView, x: Any, kernel: Any) -> Any:
+        features = specs.rhs_spec[0]
+        parts = view.op.inputs[1].shape[features] // kernel.shape[features]
+        return view.bind(x, kernel, **{counted: groups // parts})
+
+    return rule_from_labels(
+        op,
+        [lhs, rhs],
+        [result],
+        reduce={"in": "sum"},
+        lengths={"group": groups},
+        linear=BILINEAR,
+        local=local if groups > 1 else None,
+    )

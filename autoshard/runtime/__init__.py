@@ -1,0 +1,1 @@
+"""Calls: placing arguments, running programs and handing state back."""

@@ -1,0 +1,127 @@
+"""One signature of a step, planned and ready to run."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import Mesh
+
+from autoshard.capture.arguments import Arguments, ArrayType, Template
+from autoshard.capture.step import Captured
+from autoshard.lowering.program import Program
+from autoshard.passes.compile import Partitioned
+from autoshard.report.plan import Plan
+from autoshard.report.traffic import read_traffic
+from autoshard.runtime.placing import place
+
+
+class Executable:
+    """State that the step leaves alone bypasses the program: it is neither copied nor donated."""
+
+    def __init__(
+        self,
+        captured: Captured,
+        partitioned: Partitioned,
+        arguments: Arguments,
+        mesh: Mesh,
+        lowering: str,
+        donated: Collection[int] = (),
+    ) -> None:
+        self.captured, self.partitioned = captured, partitioned
+        self._mesh, self._lowering, self._template = mesh, lowering, Template.of(arguments)
+        graph = partitioned.whole
+        self._unchanged = {
+            position: index
+            for position, index in captured.carried.items()
+            if graph.outputs[position] is graph.inputs[index]
+        }
+        self._returned = [i for i in range(len(graph.outputs)) if i not in self._unchanged]
+        self._donated = frozenset(donated).difference(self._unchanged.values())
+        self._names = [leaf.name for leaf in captured.leaves]
+        constants: list[ArrayType] = [
+            (a.shape, a.dtype, a.weak_type) for a in map(jax.typeof, captured.constants)
+        ]
+        self.program = Program(
+            partitioned,
+            mesh,
+            lowering,
+            input_types=[*arguments.types, *constants],
+            weak_outputs=captured.weak_outputs,
+            returned=self._returned,
+            donated=sorted(self._donated),
+        )
+        self._constants = captured.constants
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        program, inputs = self.program, self.partitioned.whole.inputs
+        collectives, fallbacks = read_traffic(
+            self.partitioned, program.platform, self._lowering == "jit"
+        )
+        given = program.input_shardings[: len(inputs) - len(self._constants)]
+        return Plan(
+            self._mesh,
+            self._lowering,
+            dict(zip(self._names, program.input_shardings, strict=True)),
+            tuple(self._names[index] for index in self.partitioned.batch),
+            collectives,
+            fallbacks,
+            _types={
+                n: jax.ShapeDtypeStruct(v.shape, v.dtype)
+                for n, v in zip(self._names, inputs, strict=True)
+            },
+            _shardings=functools.partial(self._template.shaped_like_arguments, given),
+            _compile=lambda: [program.compiled],
+        )
+
+    def _all_outputs(self, inputs: Sequence[Any], results: list[Any]) -> list[Any]:
+        if not self._unchanged:
+            return results
+        outputs: list[Any] = [None] * (len(results) + len(self._unchanged))
+        for position, result in zip(self._returned, results, strict=True):
+            outputs[position] = result
+        for position, index in self._unchanged.items():
+            outputs[position] = inputs[index]
+        return outputs
+
+    def run(self, leaves: Sequence[Any]) -> list[Any]:
+        compiled = self.program.compiled
+        inputs = place(
+            [*leaves, *self._constants], self.program.input_shardings, self._names, self._donated
+        )
+        self._constants = inputs[len(leaves) :]
+        return self._all_outputs(inputs, compiled(*inputs))
+
+    def inline(self, leaves: Sequence[Any]) -> list[Any]:
+        """Runs the program inside the caller's trace.
+
+        Its derivative is that of the step as written, since the per-device program has lost the
+        step's custom derivatives and stop_gradients. XLA partitions that derivative.
+        """
+        inputs = [*leaves, *self.captured.constants]
+        shardings = self.program.input_shardings
+
+        def as_written(*inputs: Any) -> list[Any]:
+            outputs = self.captured.replay(inputs)
+            return [outputs[position] for position in self._returned]
+
+        def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+            moved = [
+                i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)
+            ]
+
+            def of_moved(*changed: Any) -> list[Any]:
+                current = dict(enumerate(primals)) | dict(zip(moved, changed, strict=True))
+                if self._mesh.explicit_axes:
+                    return as_written(*current.values())
+                return as_written(
+                    *jax.lax.with_sharding_constraint(list(current.values()), shardings)
+                )
+
+            return jax.jvp(of_moved, [primals[i] for i in moved], [tangents[i] for i in moved])
+
+        call = jax.custom_jvp(jax.jit(self.program.traceable))
+        call.defjvp(derivative, symbolic_zeros=True)
+        return self._all_outputs(inputs, call(*inputs))

@@ -1,0 +1,34 @@
+"""Remembers where a step keeps its state, for its other signatures and for `like=`."""
+
+from autoshard.ir.graph import Shape
+from autoshard.ir.leaves import Leaf, Role
+from autoshard.ir.placement import Placement
+from autoshard.runtime.executable import Executable
+
+
+class Storage:
+    """The first plan to place a leaf settles it."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[tuple[str, Shape], Placement] = {}
+        self._by_path: dict[tuple[str, Shape], Placement] = {}
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def record(self, executable: Executable) -> None:
+        partitioned = executable.partitioned
+        placements = partitioned.input_placements
+        for index in partitioned.settled:
+            leaf, shape = executable.captured.leaves[index], partitioned.whole.inputs[index].shape
+            if leaf.role is not Role.CLOSURE:
+                self._by_name.setdefault((leaf.name, shape), placements[index])
+                if leaf.model_path:
+                    self._by_path.setdefault((leaf.model_path, shape), placements[index])
+
+    def by_name(self, leaf: Leaf, shape: Shape) -> Placement | None:
+        return self._by_name.get((leaf.name, shape))
+
+    def by_name_or_path(self, leaf: Leaf, shape: Shape) -> Placement | None:
+        """Another step may call the model otherwise, or take only its parameters."""
+        return self._by_name.get((leaf.name, shape), self._by_path.get((leaf.model_path, shape)))
