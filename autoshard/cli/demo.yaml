@@ -18,6 +18,6 @@ training:
   steps: 200
   batch_size: 16
   sequence_length: 64
-  learning_rate: 5e-3
+  learning_rate: 2e-3
   warmup_steps: 20
   log_every: 20

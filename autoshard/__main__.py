@@ -1,0 +1,5 @@
+import sys
+
+from autoshard.cli.main import main
+
+sys.exit(main())

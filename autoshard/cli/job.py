@@ -1,0 +1,86 @@
+"""Turns a config into a training step, its state and its batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from autoshard.api import ParallelStep, parallelize
+from autoshard.cli.data import Batch, load_corpus, sample_batch
+from autoshard.cli.models import choose_model
+from autoshard.config import Config
+from autoshard.config.settings import TrainingSettings
+
+FINAL_LEARNING_RATE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Job:
+    """`step(*state, batch(i))` is step `i`, where `state = step.init(make_state, batch(0))`."""
+
+    step: ParallelStep
+    make_state: Callable[[], tuple[nnx.Module, nnx.Optimizer]]
+    batch: Callable[[int], Batch]
+    summary: str
+
+
+def next_token_loss(model: Any, batch: Batch) -> jax.Array:
+    logits = model(batch["tokens"]).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean()
+
+
+def train_step(model: nnx.Module, optimizer: nnx.Optimizer, batch: Batch) -> jax.Array:
+    loss, grads = nnx.value_and_grad(next_token_loss)(model, batch)
+    optimizer.update(model, grads)
+    return loss
+
+
+def learning_rate_schedule(settings: TrainingSettings) -> optax.Schedule:
+    peak, warmup = settings.learning_rate, settings.warmup_steps
+    return optax.warmup_cosine_decay_schedule(
+        init_value=peak / (warmup + 1),  # Starting from zero would waste the first step.
+        peak_value=peak,
+        warmup_steps=warmup,
+        decay_steps=max(settings.steps, warmup + 1),
+        end_value=peak * FINAL_LEARNING_RATE_SHARE,
+    )
+
+
+def _optimizer(settings: TrainingSettings) -> optax.GradientTransformation:
+    adamw = optax.adamw(
+        learning_rate_schedule(settings),
+        weight_decay=settings.weight_decay,
+        mask=partial(jax.tree.map, lambda parameter: parameter.ndim > 1),
+    )
+    if settings.clip_norm is None:
+        return adamw
+    return optax.chain(optax.clip_by_global_norm(settings.clip_norm), adamw)
+
+
+def prepare_job(config: Config) -> Job:
+    """Reads and checks the text and the model, but puts nothing on a device."""
+    step = parallelize(
+        config.mesh,
+        *config.strategies,
+        donate_argnums=(0, 1),
+        lowering=config.lowering,
+        strict=config.strict,
+    )(train_step)
+    corpus = load_corpus(config)
+    recipe = choose_model(config, corpus)
+    transformation = _optimizer(config.training)
+
+    def make_state() -> tuple[nnx.Module, nnx.Optimizer]:
+        model = recipe.build()
+        return model, nnx.Optimizer(model, transformation, wrt=nnx.Param)
+
+    summary = (
+        f"Model: {recipe.name}, {recipe.parameter_count:,} parameters\n"
+        f"Text:  {corpus.name}, {len(corpus.tokens):,} tokens"
+    )
+    return Job(step, make_state, partial(sample_batch, corpus.tokens, config.training), summary)
