@@ -32,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         show("autoshard: interrupted", sys.stderr)
-        return INTERRUPTED
+        # XLA may still be compiling in a thread, which crashes if Python shuts down under it.
+        os._exit(INTERRUPTED)
     except BrokenPipeError:
         # Python flushes stdout once more on exit, which would raise again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
