@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from autoshard.capture import compat, typed_shardings
+from autoshard.capture import compat, kernels, typed_shardings
 from autoshard.capture.scopes import read_name_stack
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
@@ -173,6 +173,9 @@ class GraphBuilder:
                 f"{origin.source}: {name} returns {avals}, but a parallel step can only compute "
                 "with arrays. Move it out of the step."
             )
+        effectful = _has_effects(equation)
+        has_body = "jaxpr" in params and not (effectful or self.manual)
+        run = functools.partial(kernels.replay, equation) if has_body else None
         outputs = self._emit(
             name,
             inputs,
@@ -180,7 +183,8 @@ class GraphBuilder:
             origin,
             untyped,
             primitive=equation.primitive,
-            effectful=_has_effects(equation),
+            effectful=effectful,
+            run=run,
         )
         if spec is None:
             return outputs

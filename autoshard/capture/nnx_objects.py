@@ -75,6 +75,15 @@ class FlatObjects:
         return [slot.get_raw_value() if is_variable else slot for slot, is_variable in slots]
 
 
+def mark_traced_attributes(objects: Any) -> None:
+    """NNX takes an array assigned to a new attribute as data, but a traced one as static."""
+    for _, node in nnx.iter_graph(objects, graph=True):
+        if isinstance(node, nnx.Pytree) and node._pytree__is_pytree:
+            for name, value in list(vars(node).items()):
+                if isinstance(value, jax.core.Tracer) and not node._pytree__nodes.get(name):
+                    setattr(node, name, nnx.data(value))
+
+
 def rebuild(graphdef: Any, values: list[Any], objects: Sequence[Any]) -> tuple[Any, ...]:
     """Gives `objects` the structure and values that a step left, and builds those it returned."""
     indices = graphlib.RefMap()

@@ -11,6 +11,7 @@ import jax
 from flax.nnx import graphlib
 from jax.sharding import Mesh
 
+from autoshard.capture import compat
 from autoshard.capture.arguments import (
     Arguments,
     ArrayType,
@@ -22,7 +23,7 @@ from autoshard.capture.arguments import (
 from autoshard.capture.carried import find_carried
 from autoshard.capture.jaxprs import GraphBuilder
 from autoshard.capture.naming import describe_inputs, describe_outputs
-from autoshard.capture.nnx_objects import FlatObjects, rebuild
+from autoshard.capture.nnx_objects import FlatObjects, mark_traced_attributes, rebuild
 from autoshard.capture.scopes import module_scopes, remove_tags
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph
@@ -121,6 +122,11 @@ def _explained(error: Exception, mesh: Mesh) -> Exception:
             f"{where}an annotation names an axis that the mesh {dict(mesh.shape)} lacks. Use one "
             f"of its axes, add the axis to it, or map the name with logical axis rules. ({cause})"
         )
+    if "should match the mesh passed to shard_map" in cause:
+        return ShardingError(
+            f"{where}this shard_map is over a mesh of its own. Give it the step's mesh, "
+            f"{dict(mesh.shape)}, or no mesh."
+        )
     return error
 
 
@@ -179,6 +185,7 @@ def capture(
             result = function(*args, **kwargs)
         outline, is_object, plain, returned = separate(result)
         remove_tags((objects, tuple(returned)))
+        mark_traced_attributes((objects, tuple(returned)))
         after = FlatObjects.of(
             objects, returned, ref_outer_index=graphlib.RefMap.from_indexmap(created)
         )

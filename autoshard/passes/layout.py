@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from autoshard.ir.graph import Op, Value
 from autoshard.ir.placement import AxisSizes, Placement
 from autoshard.passes.defer_sums import Deferred
-from autoshard.passes.flow import Flow, Use
+from autoshard.passes.flow import Flow, Kind, Use
 from autoshard.passes.propagate import Splits
 from autoshard.rules.rule import Rule
 
@@ -49,4 +49,16 @@ def lay_out(flow: Flow, splits: Splits, deferred: Deferred, sizes: AxisSizes) ->
             )
         layout.needed.update(zip(node.uses, operands, strict=True))
         layout.made.update(zip(node.results, results, strict=True))
+    _move_invariants_once(flow, layout)
     return layout
+
+
+def _move_invariants_once(flow: Flow, layout: Layout) -> None:
+    """What a loop's body would move in each iteration is moved before the loop instead."""
+    for node in reversed(flow.nodes):
+        if node.kind is Kind.INVARIANT:
+            uses = (use for value in node.results for use in flow.consumers.get(value, ()))
+            wanted = [Placement(layout.needed[user.uses[index]].dims) for user, index in uses]
+            if wanted and layout.needed[node.uses[0]] not in wanted:
+                layout.needed[node.uses[0]] = wanted[0]
+                layout.made.update(dict.fromkeys(node.results, wanted[0]))

@@ -115,7 +115,7 @@ class AxisPropagation:
         order: Sequence[str],
         sizes: AxisSizes,
     ) -> None:
-        self._flow, self._splits, self._devices = flow, splits, sizes[axis]
+        self._splits, self._devices = splits, sizes[axis]
         self._options: dict[Node, _Options] = {}
         cache: dict[tuple[Rule, Split, Constraint | None], _Options] = {}
         for node in flow.nodes:
@@ -125,7 +125,7 @@ class AxisPropagation:
                     cache[key] = _find_options(*key, axis, order, sizes)
                 self._options[node] = cache[key]
         self._open = list(self._options)
-        self._decided: dict[Node, tuple[int | None, Split]] = {}
+        self._decided: set[Node] = set()
         self._wanted: dict[Value, int] = {}
         self._blocked: dict[Value, int] = {}
         self._follows_batch = False
@@ -139,7 +139,6 @@ class AxisPropagation:
 
     def spread_annotations(self) -> None:
         self._spread(self._open)
-        self._gather_invariants_once()
 
     def _spread(self, seeds: Sequence[Node]) -> None:
         for node in seeds:
@@ -154,7 +153,7 @@ class AxisPropagation:
                 return
 
     def _decide(self, node: Node, factor: int | None) -> None:
-        self._decided[node] = factor, self._splits[node]
+        self._decided.add(node)
         options, blocked = self._options[node], self._blocked
         if factor is None:
             blocked.update(dict.fromkeys(node.operands, _EVERY_DIM))
@@ -252,24 +251,6 @@ class AxisPropagation:
         if node.kind is Kind.INPUT and node.operands and node.operands[0] in self.split_dim:
             return options.operand_factors[0][self.split_dim[node.operands[0]]]
         return None
-
-    def _gather_invariants_once(self) -> None:
-        """What a loop's body only ever gathers is gathered before the loop instead."""
-
-        def needs_split(consumer: Node, index: int) -> bool:
-            factor = self._decided.get(consumer, (None,))[0]
-            return (
-                factor is not None
-                and self._options[consumer].operand_dims[factor][index] is not None
-            )
-
-        for node in reversed(self._flow.nodes):
-            if node.kind is Kind.INVARIANT and node in self._decided:
-                uses = [
-                    use for value in node.results for use in self._flow.consumers.get(value, ())
-                ]
-                if not any(needs_split(*use) for use in uses):
-                    self._splits[node] = self._decided.pop(node)[1]
 
 
 def axis_order(constraints: Constraints, batch_axes: Sequence[str], sizes: AxisSizes) -> list[str]:

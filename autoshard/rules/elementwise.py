@@ -52,7 +52,7 @@ def _bitcast(op: Op) -> Rule:
     return over_leading(op, min(len(op.inputs[0].shape), len(op.outputs[0].shape)))
 
 
-@rule_for("empty", "empty2")
+@rule_for("empty")
 def _uninitialised(op: Op) -> Rule:
     def local(view: LocalView) -> Any:
         return view.bind(shape=view.result_shape())

@@ -21,7 +21,7 @@ def _constant(op: Op) -> Rule:
     return over_leading(op, 0)
 
 
-@rule_for("platform_index", "create_token", "after_all")
+@rule_for("platform_index", "empty2")
 def _scalar(op: Op) -> Rule:
     return along(op)
 

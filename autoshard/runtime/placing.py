@@ -1,5 +1,6 @@
 """Moves arguments to where a program takes them."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -43,11 +44,18 @@ def place(
         and not _is_placed(x, wanted, names[i])
     ]
     if moving:
-        # A moved array may share memory with its original, which donating it would destroy.
-        may_alias = [False if i in donated else None for i in moving]
-        moved = jax.device_put(
-            [arrays[i] for i in moving], [shardings[i] for i in moving], may_alias=may_alias
-        )
-        for i, array in zip(moving, moved, strict=True):
-            placed[i] = array
+        _replace(placed, moving, [shardings[i] for i in moving])
+    # A moved array shares memory with its original, and one array may be passed twice.
+    at_risk = {i for i in moving if i in donated and isinstance(arrays[i], jax.Array)}
+    if donated and len(set(map(id, arrays))) < len(arrays):
+        counts = Counter(map(id, arrays))
+        at_risk.update(i for i in donated if counts[id(arrays[i])] > 1)
+    if at_risk:
+        _replace(placed, sorted(at_risk), None, may_alias=False)
     return placed
+
+
+def _replace(arrays: list[Any], indices: Sequence[int], shardings: Any, **options: Any) -> None:
+    copies = jax.device_put([arrays[i] for i in indices], shardings, **options)
+    for index, copy in zip(indices, copies, strict=True):
+        arrays[index] = copy

@@ -1,0 +1,65 @@
+"""Every rule, under seeded random splits of every operation, against one device."""
+
+import random
+
+import jax
+import pytest
+
+import autoshard as ash
+from autoshard.capture.arguments import Arguments, Parameters, Selection
+from autoshard.capture.nnx_objects import FlatteningCache
+from autoshard.capture.step import capture
+from autoshard.ir.verifier import verify
+from autoshard.passes.compile import Partitioned
+from autoshard.passes.defer_sums import defer_sums
+from autoshard.passes.flow import build_flow
+from autoshard.passes.layout import lay_out
+from autoshard.passes.partition import partition
+from autoshard.passes.prepare import prepare
+from autoshard.passes.track_indices import track_indices
+from autoshard.runtime.executable import Executable
+from tests.rules.cases import CASES
+from tests.support import assert_same
+
+
+def random_split(rule, sizes, rng):
+    split = ((),) * len(rule.sizes)
+    for axis in rng.sample(list(sizes), len(sizes)):
+        tried = [(*split[:f], (*split[f], axis), *split[f + 1 :]) for f in range(len(split))]
+        legal = [option for option in tried if rule.fits(option, sizes)]
+        if legal and rng.random() < 0.85:
+            split = rng.choice(legal)
+    return split
+
+
+def check_random_splits(name, seed):
+    function, *args = CASES[name]
+    mesh = ash.make_mesh({"a": 2, "b": 2, "c": 2})
+    sizes, rng = dict(mesh.shape), random.Random(f"{name} {seed}")
+    arguments = Arguments.of(args, {}, Selection(), FlatteningCache())
+    captured = capture(function, arguments, Parameters(function), mesh)
+    graph = prepare(track_indices(captured.graph))
+    flow, _ = build_flow(graph, {})
+    splits = {node: random_split(node.rule, sizes, rng) for node in flow.nodes}
+    layout = lay_out(flow, *defer_sums(flow, splits, sizes), sizes)
+    local = partition(graph, layout, captured.definition)
+    verify(graph)
+    verify(local)
+    executable = Executable(
+        captured, Partitioned(graph, layout, local), arguments, mesh, "shard_map"
+    )
+    assert not executable.plan.fallbacks
+    assert_same(executable.run(arguments.leaves), jax.jit(function)(*args))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rule_equals_one_device(name):
+    for seed in range(2):
+        check_random_splits(name, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_rule_equals_one_device_under_many_splits(name):
+    for seed in range(2, 14):
+        check_random_splits(name, seed)
