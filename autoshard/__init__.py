@@ -7,9 +7,10 @@ from autoshard.errors import ShardingError
 from autoshard.mesh import make_mesh, simulate
 from autoshard.report.plan import Plan
 from autoshard.rules.custom import register_rule
-from autoshard.strategies import DataParallel, Place, Replicate, Shard, TensorParallel
+from autoshard.strategies import FSDP, DataParallel, Place, Replicate, Shard, TensorParallel
 
 __all__ = [
+    "FSDP",
     "DataParallel",
     "ParallelStep",
     "Place",

@@ -1,5 +1,6 @@
 """`parallelize`, and the parallel step that it returns."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,17 +14,18 @@ from autoshard.capture.arguments import Arguments, Parameters
 from autoshard.capture.nnx_objects import FlatteningCache
 from autoshard.capture.primitives import rank_needed, to_constraint
 from autoshard.capture.step import capture
-from autoshard.errors import ShardingError, did_you_mean
+from autoshard.errors import ShardingError
 from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.placement import Placement, check_axes
 from autoshard.lowering.program import LOWERINGS
 from autoshard.passes.compile import partition_step
+from autoshard.passes.request import Request, Target
 from autoshard.report.plan import Plan
 from autoshard.runtime.executable import Executable
 from autoshard.runtime.initialise import initialise
 from autoshard.runtime.storage import Storage
-from autoshard.strategies import AxisStrategy, Place, Strategy
+from autoshard.strategies import FSDP, AxisStrategy, Place, Strategy
 
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
@@ -118,23 +120,28 @@ class ParallelStep:
         theirs = like._storage.by_name_or_path(leaf, shape) if like else None
         return theirs or self._storage.by_name(leaf, shape)
 
+    def _inherited(self) -> Sequence[Strategy]:
+        """Until the other step has a plan, its annotations stand in for its placements."""
+        if (like := self._settings.like) is None:
+            return ()
+        theirs = [*like._settings.strategies, *like._inherited()]
+        # Its units may name modules that this step is not given.
+        theirs = [dataclasses.replace(s, units=None) if isinstance(s, FSDP) else s for s in theirs]
+        return [s for s in theirs if isinstance(s, FSDP) or not like._storage]
+
     def _build(self, arguments: Arguments) -> Executable:
-        settings, like = self._settings, self._settings.like
+        settings = self._settings
         places = [strategy for strategy in settings.strategies if isinstance(strategy, Place)]
         outputs = tuple(item for place in places for item in (place.outputs or {}).items())
         captured = capture(
             self._function, arguments, self._parameters, settings.mesh, module_outputs=outputs
         )
         args, kwargs = arguments.dynamic
-        partitioned = partition_step(
-            captured,
-            dict(settings.mesh.shape),
-            settings.strategies,
-            arguments=self._parameters.names_in_call(len(args), kwargs),
-            batch=settings.batch,
-            stored=self._stored,
-            inherited=like._settings.strategies if like and not like._storage else (),
+        names = self._parameters.names_in_call(len(args), kwargs)
+        request = Request(
+            settings.strategies, names, settings.batch, self._stored, self._inherited()
         )
+        partitioned = partition_step(captured, Target.of(settings.mesh, settings.lowering), request)
         positions = self._donate.among(len(args))
         donated = [
             index
@@ -156,7 +163,17 @@ class ParallelStep:
         return executable
 
 
-def _check_strategies(mesh: Mesh, strategies: Sequence[Strategy]) -> None:
+def _check_strategies(mesh: Mesh, strategies: Sequence[Strategy], lowering: str) -> None:
+    sharded = [strategy for strategy in strategies if isinstance(strategy, FSDP)]
+    if len(sharded) > 1:
+        raise ShardingError(
+            "FSDP is given twice. Give one FSDP all its axes, as in FSDP(('a', 'b'))."
+        )
+    if sharded and sharded[0].reduce_dtype is not None and lowering == "jit":
+        raise ShardingError(
+            "With lowering='jit' XLA writes the reductions, so FSDP's reduce_dtype cannot apply. "
+            "Remove one of the two."
+        )
     roles: dict[str, str] = {}
     for strategy in strategies:
         if not isinstance(strategy, Strategy):
@@ -212,11 +229,9 @@ def parallelize(
             f"parallelize takes a mesh first, not a {type(mesh).__name__}: write "
             "@parallelize(make_mesh({'dp': -1}), DataParallel('dp'))."
         )
-    _check_strategies(mesh, strategies)
+    _check_strategies(mesh, strategies, lowering)
     if lowering not in LOWERINGS:
-        raise ShardingError(
-            f"lowering is {lowering!r}, but must be one of {LOWERINGS}.{did_you_mean(str(lowering), LOWERINGS)}"
-        )
+        raise ShardingError(f"lowering is {lowering!r}, but must be one of {LOWERINGS}.")
     if like is not None and not isinstance(like, ParallelStep):
         raise ShardingError(f"like= takes a step made by parallelize, not a {type(like).__name__}.")
     if like is not None and like._settings.mesh != mesh:

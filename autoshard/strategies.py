@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
 
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from autoshard.errors import ShardingError
@@ -82,6 +84,75 @@ class AxisStrategy(Strategy):
 @dataclass(frozen=True)
 class DataParallel(AxisStrategy):
     """Splits the leading dimension of the batch over `axis`."""
+
+
+def _is_count(number: object, least: int) -> bool:
+    return isinstance(number, int) and not isinstance(number, bool) and number >= least
+
+
+def _float_dtype(given: Any, what: str) -> Any:
+    try:
+        dtype = jnp.dtype(given.lower() if isinstance(given, str) else given)
+    except TypeError:
+        dtype = None
+    if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+        raise ShardingError(f"{what} must be a float dtype, such as 'bfloat16', not {given!r}.")
+    return dtype
+
+
+@dataclass(frozen=True)
+class FSDP(AxisStrategy):
+    """Splits the batch over `axis`, and stores each device's share of the state.
+
+    Attributes:
+        stage: 1 shards optimizer state, 2 also gradients, and 3 also parameters.
+        units: Paths or module classes whose weights are gathered and freed together. By default,
+            the model's repeated blocks.
+        reshard_after_forward: Whether a unit is freed after its forward pass and gathered again
+            for its backward pass.
+        fuse: Whether a unit's leaves share one flat buffer. "auto" decides by target and size.
+        prefetch: How many units ahead a gather may start.
+        gather_dtype: Rounds weights to this for their gather. The stored ones keep their dtype.
+        reduce_dtype: Sums gradients across devices in this.
+    """
+
+    _: KW_ONLY
+    stage: int = 3
+    units: str | type | Sequence[str | type] | None = None
+    reshard_after_forward: bool = True
+    fuse: bool | Literal["auto"] = "auto"
+    prefetch: int = 1
+    gather_dtype: Any = None
+    reduce_dtype: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        units = [self.units] if isinstance(self.units, str | type) else self.units
+        are_units = isinstance(units, Sequence) and all(isinstance(u, str | type) for u in units)
+        for name, is_valid, expected in (
+            ("stage", _is_count(self.stage, 1) and self.stage <= 3, "1, 2 or 3"),
+            (
+                "units",
+                units is None or (are_units and units),
+                "one or more paths or module classes",
+            ),
+            (
+                "reshard_after_forward",
+                isinstance(self.reshard_after_forward, bool),
+                "True or False",
+            ),
+            ("fuse", isinstance(self.fuse, bool) or self.fuse == "auto", "True, False or 'auto'"),
+            ("prefetch", _is_count(self.prefetch, 0), "a number of units, 0 or more"),
+        ):
+            if not is_valid:
+                raise ShardingError(
+                    f"FSDP's {name} must be {expected}, not {getattr(self, name)!r}."
+                )
+        if units is not None:
+            object.__setattr__(self, "units", tuple(units))
+        for name in ("gather_dtype", "reduce_dtype"):
+            if (given := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _float_dtype(given, f"FSDP's {name}"))
 
 
 @dataclass(frozen=True)

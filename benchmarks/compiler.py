@@ -5,7 +5,6 @@ Usage: python -m benchmarks.compiler [steps] [host] [first-call] [planning]
 
 import dataclasses
 import functools
-import sys
 import time
 
 import jax
@@ -13,7 +12,7 @@ from flax import nnx
 
 import autoshard as ash
 from benchmarks.layouts import tensor_parallel
-from benchmarks.measure import Scoreboard, interleaved, seconds
+from benchmarks.measure import Scoreboard, interleaved, run_sections, seconds
 from benchmarks.steps import compare_steps
 from benchmarks.workloads import llama
 
@@ -116,12 +115,5 @@ def planning(board: Scoreboard) -> None:
     board.compare("planning 80 layers, ms a layer", per_layer[80], "8 layers", per_layer[8], 1.25)
 
 
-SECTIONS = {"steps": steps, "host": host, "first-call": first_call, "planning": planning}
-
 if __name__ == "__main__":
-    ash.simulate(8)
-    print(f"jax {jax.__version__}")
-    scoreboard = Scoreboard()
-    for section in sys.argv[1:] or SECTIONS:
-        SECTIONS[section](scoreboard)
-    sys.exit(bool(scoreboard.misses))
+    run_sections({"steps": steps, "host": host, "first-call": first_call, "planning": planning})

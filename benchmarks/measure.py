@@ -1,6 +1,7 @@
 """Interleaved timing, compiled costs, and a table of ratios against their targets."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 
+import autoshard as ash
 from benchmarks.workloads import costs
 
 
@@ -52,3 +54,13 @@ class Scoreboard:
         )
         if ratio > limit:
             self.misses.append(measure)
+
+
+def run_sections(sections: Mapping[str, Callable[[Scoreboard], None]]) -> None:
+    """Runs those named on the command line, or all, and exits with 1 if a target is missed."""
+    ash.simulate(8)
+    print(f"jax {jax.__version__}")
+    board = Scoreboard()
+    for name in sys.argv[1:] or sections:
+        sections[name](board)
+    sys.exit(bool(board.misses))

@@ -1,7 +1,7 @@
 """A call's arguments as flat leaves, with a key for its signature."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -152,7 +152,7 @@ class Arguments:
             tuple(statics), dynamic, outline, is_object, objects, flat, contents, leaves, types
         )
 
-    def signature(self) -> Hashable:
+    def signature(self) -> tuple[Any, ...]:
         """Equal for calls that can share a compiled program."""
         for where, value in self.statics:
             try:
@@ -197,7 +197,7 @@ class Template:
 
 
 def separate(tree: Any) -> tuple[Any, tuple[bool, ...], list[Any], list[Any]]:
-    """A tree's outline, which of its leaves are NNX objects, the other leaves, and those objects."""
+    """A tree's outline, which of its leaves are NNX objects, the other leaves, and those."""
     items, outline = jax.tree.flatten(tree, is_leaf=is_nnx)
     is_object = tuple(map(is_nnx, items))
     plain = [item for item, flag in zip(items, is_object, strict=True) if not flag]

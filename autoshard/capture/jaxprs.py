@@ -1,17 +1,17 @@
 """Turns a jaxpr into a graph: inlines calls, keeps control flow as regions, lifts constants."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from autoshard.capture import compat, kernels, typed_shardings
+from autoshard.capture.control_flow import CONTROL_FLOW
 from autoshard.capture.scopes import read_name_stack
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
@@ -42,26 +42,6 @@ def _is_extended(dtype: Any) -> bool:
 @functools.cache
 def _is_jax_function(definition: str | None) -> bool:
     return any(f" at {folder}" in (definition or "") for folder in package_folders("jax"))
-
-
-def _scalar_while(condition: Any, body: Any, counts: tuple[int, int]) -> tuple[Any, Any]:
-    """A vmapped loop runs until no element wants to go on, and finished ones stand still."""
-    test, advance = (jax.extend.core.jaxpr_as_fun(jaxpr) for jaxpr in (condition, body))
-    first_body, first_carry = counts[0], sum(counts)
-
-    def going(*args: Any) -> Any:
-        return test(*args[:first_body], *args[first_carry:])[0]
-
-    def step(*args: Any) -> list[Any]:
-        mask = going(*args)
-        pairs = zip(advance(*args[first_body:]), args[first_carry:], strict=True)
-        return [
-            lax.select(lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), new, old)
-            for new, old in pairs
-        ]
-
-    avals = [*condition.in_avals[:first_body], *body.in_avals]
-    return jax.make_jaxpr(lambda *args: jnp.any(going(*args)))(*avals), jax.make_jaxpr(step)(*avals)
 
 
 class GraphBuilder:
@@ -232,8 +212,8 @@ class GraphBuilder:
         labelled = Constraint(given.dims, given.replicated, given.closed, equation.params["label"])
         return [self._constrain(inputs[0], labelled, origin)]
 
-    def _barrier(self, values: Values, origin: Origin) -> Values:
-        return self._emit("optimization_barrier", values, values, origin, {})
+    def _barrier(self, values: Values, origin: Origin, of_remat: bool = False) -> Values:
+        return self._emit("optimization_barrier", values, values, origin, {"of_remat": of_remat})
 
     def _remat(self, equation: Any, inputs: Values, origin: Origin) -> Values:
         """The barrier keeps XLA from merging the recomputation with the forward pass."""
@@ -241,7 +221,9 @@ class GraphBuilder:
         flags = prevent if isinstance(prevent, tuple) else [prevent] * len(inputs)
         held = [i for i, flag in enumerate(flags) if flag and inputs[i].literal is None]
         if equation.params["differentiated"] and held:
-            behind = dict(zip(held, self._barrier([inputs[i] for i in held], origin), strict=True))
+            behind = dict(
+                zip(held, self._barrier([inputs[i] for i in held], origin, True), strict=True)
+            )
             inputs = [behind.get(i, value) for i, value in enumerate(inputs)]
         return self._inline(equation.params["jaxpr"], inputs, origin)
 
@@ -254,13 +236,22 @@ class GraphBuilder:
     def _linear_call(self, equation: Any, inputs: Values, origin: Origin) -> Values:
         return self._inline(equation.params["callee"], inputs, origin)
 
-    def _regions(
-        self, bodies: Sequence[tuple[Any, Sequence[int]]], types: Values, origin: Origin
+    def regions(
+        self,
+        bodies: Sequence[tuple[Any, Sequence[int]]],
+        types: Values,
+        origin: Origin,
+        manual: bool = False,
     ) -> tuple[Values, tuple[Graph, ...]]:
-        """Regions that all take the lifted arrays and then `types`; each reads some of the latter."""
+        """The arrays that some bodies close over, and regions that take those and then `types`.
+
+        Each body comes with the positions in `types` that it reads.
+        """
         built = []
         for jaxpr, read in bodies:
-            inner = GraphBuilder(self.sizes, self.lift_bytes, self.manual)
+            inner = GraphBuilder(
+                self.sizes, math.inf if manual else self.lift_bytes, manual or self.manual
+            )
             inputs = [Value(value.shape, value.dtype) for value in types]
             built.append((inner, inputs, inner._inline(jaxpr, [inputs[i] for i in read], origin)))
         lifted = {key: entry for inner, _, _ in built for key, entry in inner.lifted.items()}
@@ -278,96 +269,13 @@ class GraphBuilder:
             for inner, inputs, outputs in built
         )
 
-    def _control(
-        self,
-        equation: Any,
-        inputs: Values,
-        regions: tuple[Graph, ...],
-        origin: Origin,
-        **params: Any,
-    ) -> Values:
-        avals = [var.aval for var in equation.outvars]
+    def _control(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        name, avals = equation.primitive.name, [var.aval for var in equation.outvars]
+        operands, regions, params = CONTROL_FLOW[name](self, equation, inputs, origin)
         effectful = any(op.effectful for region in regions for op in region.ops)
         return self._emit(
-            equation.primitive.name,
-            inputs,
-            avals,
-            origin,
-            params,
-            regions=regions,
-            effectful=effectful,
+            name, operands, avals, origin, params, regions=regions, effectful=effectful
         )
-
-    def _scan(self, equation: Any, inputs: Values, origin: Origin) -> Values:
-        params = equation.params
-        constants, carried = compat.scan_counts(params)
-        slices = [Value(value.shape[1:], value.dtype) for value in inputs[constants + carried :]]
-        types = [*inputs[: constants + carried], *slices]
-        lifted, regions = self._regions([(params["jaxpr"], range(len(types)))], types, origin)
-        kept = {name: params[name] for name in ("length", "reverse", "unroll")}
-        return self._control(
-            equation,
-            [*lifted, *inputs],
-            regions,
-            origin,
-            constants=len(lifted) + constants,
-            carried=carried,
-            **kept,
-        )
-
-    def _while(self, equation: Any, inputs: Values, origin: Origin) -> Values:
-        params, everything = equation.params, range(len(inputs))
-        counts = params["cond_nconsts"], params["body_nconsts"]
-        condition, body = params["cond_jaxpr"], params["body_jaxpr"]
-        bodies: list[tuple[Any, Sequence[int]]]
-        if condition.out_avals[0].shape:
-            bodies = [(jaxpr, everything) for jaxpr in _scalar_while(condition, body, counts)]
-        else:
-            tested = [*everything[: counts[0]], *everything[sum(counts) :]]
-            bodies = [(condition, tested), (body, everything[counts[0] :])]
-        lifted, regions = self._regions(bodies, inputs, origin)
-        constants, carried = len(lifted) + sum(counts), len(inputs) - sum(counts)
-        return self._control(
-            equation, [*lifted, *inputs], regions, origin, constants=constants, carried=carried
-        )
-
-    def _cond(self, equation: Any, inputs: Values, origin: Origin) -> Values:
-        index, *operands = inputs
-        bodies = [(branch, range(len(operands))) for branch in equation.params["branches"]]
-        lifted, regions = self._regions(bodies, operands, origin)
-        platforms = equation.params.get("branches_platforms")
-        return self._control(
-            equation, [index, *lifted, *operands], regions, origin, platforms=platforms
-        )
-
-    def _shard_map(self, equation: Any, inputs: Values, origin: Origin) -> Values:
-        params = equation.params
-        axes = params["newly_manual_axes"]
-        theirs = {axis: params["mesh"].shape[axis] for axis in sorted(axes)}
-        if not theirs.items() <= self.sizes.items():
-            raise ShardingError(
-                f"{origin.source}: this shard_map runs over {theirs}, but the step's mesh is "
-                f"{dict(self.sizes)}. Give it the step's mesh, or no mesh."
-            )
-        if self.manual:
-            raise ShardingError(
-                f"{origin.source}: a parallel step cannot hold one shard_map inside another. "
-                "Make the outer one manual over all the axes that either needs."
-            )
-        jaxpr, _ = compat.opened(params["jaxpr"])
-        types = [Value(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
-        body = GraphBuilder(self.sizes, float("inf"), manual=True)
-        _, regions = body._regions([(params["jaxpr"], range(len(types)))], types, origin)
-        takes, gives = (
-            tuple(
-                Constraint.from_spec(spec, var.aval.ndim, "shard_map").checked(
-                    "its array", var.aval.shape, self.sizes
-                )
-                for spec, var in zip(params[specs], variables, strict=True)
-            )
-            for specs, variables in (("in_specs", equation.invars), ("out_specs", equation.outvars))
-        )
-        return self._control(equation, inputs, regions, origin, takes=takes, gives=gives)
 
 
 def _has_effects(equation: Any) -> bool:
@@ -384,7 +292,7 @@ def _refs_refused(origin: Origin) -> ShardingError:
 
 _SPECIAL: dict[str, Callable[[GraphBuilder, Any, Values, Origin], Values]] = {
     "autoshard_reshard": GraphBuilder._own_reshard,
-    "cond": GraphBuilder._cond,
+    **dict.fromkeys(CONTROL_FLOW, GraphBuilder._control),
     "custom_linear_solve": GraphBuilder._linear_solve,
     "device_put": GraphBuilder._device_put,
     "jit": GraphBuilder._jit,
@@ -392,8 +300,5 @@ _SPECIAL: dict[str, Callable[[GraphBuilder, Any, Values, Origin], Values]] = {
     "optimization_barrier": lambda builder, _, inputs, origin: builder._barrier(inputs, origin),
     "remat2": GraphBuilder._remat,
     "reshard": GraphBuilder._typed_reshard,
-    "scan": GraphBuilder._scan,
-    "shard_map": GraphBuilder._shard_map,
     "sharding_constraint": GraphBuilder._sharding_constraint,
-    "while": GraphBuilder._while,
 }

@@ -1,7 +1,7 @@
 """Names each leaf of a call, and reads its role and its Flax metadata."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -138,6 +138,15 @@ def describe_inputs(arguments: Arguments, parameters: Parameters) -> tuple[list[
 def describe_outputs(
     result: Any, flat: FlatObjects, passed: Sequence[tuple[Leaf, Any]]
 ) -> list[Leaf]:
-    """The result's plain arrays, then those of `flat`. What is only in the result has no argument."""
+    """The result's plain arrays, then those of `flat`. What is new has no argument name."""
     plain, returned = _split_objects(list(_describe_items(result, Leaf("", None, (), Role.PLAIN))))
     return [*plain, *_describe_slots(flat, [passed, returned])]
+
+
+def with_linen_owners(leaf: Leaf, classes: Mapping[str, type]) -> Leaf:
+    """Linen's modules exist only while they run, so their classes come from the trace."""
+    if leaf.owners or not classes:
+        return leaf
+    ends = range(leaf.model_depth, len(leaf.path))
+    found = ((end, classes.get(".".join(leaf.path[leaf.model_depth : end]))) for end in ends)
+    return dataclasses.replace(leaf, owners=tuple((end, cls) for end, cls in found if cls))

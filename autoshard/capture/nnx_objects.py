@@ -22,7 +22,7 @@ def _is_nnx_type(cls: type) -> bool:
     return issubclass(cls, nnx.Pytree | nnx.Variable)
 
 
-def is_nnx(x: object) -> bool:
+def is_nnx(x: Any) -> bool:
     """Asks the type, since `isinstance(x, nnx.Variable)` is slow."""
     return _is_nnx_type(type(x))
 

@@ -185,7 +185,7 @@ def local_map(
         arrays, taken = jax.tree.flatten(jax.tree.map(jnp.asarray, args))
 
         def structured(*arrays: Any) -> Any:
-            return function(*taken.unflatten(arrays), **options)
+            return function(*jax.tree.unflatten(taken, arrays), **options)
 
         jaxpr, shapes = jax.make_jaxpr(structured, return_shape=True)(*_abstract(arrays))
         if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
@@ -195,10 +195,11 @@ def local_map(
             )
         results, returned = jax.tree.flatten(shapes)
         spelt = parsed.at([array.shape for array in arrays], [result.shape for result in results])
-        return returned.unflatten(
+        return jax.tree.unflatten(
+            returned,
             _differentiable_call(
                 lambda *xs: jax.tree.leaves(structured(*xs)), spelt, results, *arrays
-            )
+            ),
         )
 
     return mapped

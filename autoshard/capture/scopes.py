@@ -45,6 +45,7 @@ class _Trace:
     module: str = ""
     called: dict[str, None] = field(default_factory=dict)
     matched: set[str] = field(default_factory=set)
+    linen_classes: dict[str, type] = field(default_factory=dict)
 
     def call(self, path: str, full_path: str, is_call: bool, run: Callable[[], Any]) -> Any:
         caller, self.module = self.module, path
@@ -68,7 +69,7 @@ class _Trace:
             fitting = [i for i in arrays if leaves[i].ndim >= rank_needed(placement)]
             for i in fitting or arrays:
                 leaves[i] = constrain(leaves[i], placement, label)
-            result = structure.unflatten(leaves)
+            result = jax.tree.unflatten(structure, leaves)
         return result
 
 
@@ -93,6 +94,7 @@ def _intercept_linen(method: Callable[..., Any], args: Any, kwargs: Any, context
     if trace is None or context.module.scope is None or context.method_name == "setup":
         return run()
     path = ".".join(context.module.path)
+    trace.linen_classes[path] = type(context.module)
     return trace.call(path, path, context.method_name == "__call__", run)
 
 
@@ -129,15 +131,19 @@ def remove_tags(nodes: Any) -> None:
 @contextlib.contextmanager
 def module_scopes(
     roots: Mapping[str, Any], outputs: tuple[tuple[str, UserPlacement], ...]
-) -> Iterator[None]:
-    """Scopes the modules called inside, among them those under `roots`, NNX objects by name."""
+) -> Iterator[dict[str, type]]:
+    """Scopes the modules called inside, and yields the class of each Linen one by path.
+
+    Args:
+        roots: The NNX objects among the arguments, by name.
+    """
     classes: set[type] = set()
     for name, root in roots.items():
         modules = {
             path: m for path, m in nnx.iter_graph(root, graph=True) if isinstance(m, nnx.Module)
         }
         for path, module in modules.items():
-            state = module._pytree__state
+            state: Any = module._pytree__state
             if isinstance(state.is_setup, _Tag):
                 continue
             depth = next(end for end in range(len(path) + 1) if path[:end] in modules)
@@ -155,7 +161,7 @@ def module_scopes(
             _methods_wrapped(classes),
             linen.intercept_methods(_intercept_linen),
         ):
-            yield
+            yield trace.linen_classes
     finally:
         _current.reset(token)
     for pattern, _ in outputs:

@@ -22,7 +22,7 @@ from autoshard.capture.arguments import (
 )
 from autoshard.capture.carried import find_carried
 from autoshard.capture.jaxprs import GraphBuilder
-from autoshard.capture.naming import describe_inputs, describe_outputs
+from autoshard.capture.naming import describe_inputs, describe_outputs, with_linen_owners
 from autoshard.capture.nnx_objects import FlatObjects, mark_traced_attributes, rebuild
 from autoshard.capture.scopes import module_scopes, remove_tags
 from autoshard.errors import ShardingError
@@ -131,7 +131,7 @@ def _explained(error: Exception, mesh: Mesh) -> Exception:
 
 
 def _jaxpr_on(mesh: Mesh, function: Callable[..., Any], types: Sequence[ArrayType]) -> Any:
-    """Traces under the caller's mesh, else under ours, with Auto axes unless the step needs its own."""
+    """Traces under the caller's mesh, else under ours: with Auto axes, unless that fails."""
     ambient = jax.sharding.get_abstract_mesh()
     if ambient.manual_axes:
         raise ShardingError(
@@ -174,6 +174,7 @@ def capture(
     leaves, object_leaves = describe_inputs(arguments, parameters)
     template, statics = Template.of(arguments), dict(arguments.statics)
     results: list[Result] = []
+    linen_classes: dict[str, type] = {}
 
     def trace_flat(*tracers: Any) -> list[Any]:
         created = graphlib.IndexMap()
@@ -181,8 +182,9 @@ def capture(
         args = [statics.get(position, arg) for position, arg in enumerate(dynamic)]
         kwargs |= {name: value for name, value in statics.items() if isinstance(name, str)}
         passed = list(zip(object_leaves, objects, strict=True))
-        with module_scopes({leaf.name: root for leaf, root in passed}, module_outputs):
+        with module_scopes({leaf.name: root for leaf, root in passed}, module_outputs) as called:
             result = function(*args, **kwargs)
+        linen_classes.update(called)
         outline, is_object, plain, returned = separate(result)
         remove_tags((objects, tuple(returned)))
         mark_traced_attributes((objects, tuple(returned)))
@@ -203,6 +205,7 @@ def capture(
             f"{definition.source}: the step returns an array in host memory, and autoshard keeps "
             "state on the devices. Offload only values that the step brings back itself."
         )
+    leaves = [with_linen_owners(leaf, linen_classes) for leaf in leaves]
     builder = GraphBuilder(dict(mesh.shape), lift_bytes)
     graph = builder.build(jaxpr, definition)
     constants = [array for array, _ in builder.lifted.values()]

@@ -40,7 +40,7 @@ def of_reshard(equation: Any, phase: Phase) -> Constraint | None:
     return Constraint(has.dims, replicated, label="jax.sharding.reshard")
 
 
-def memory_space(target: Any, is_transfer: bool) -> jax.memory.Space | None:
+def memory_space(target: Any, is_transfer: bool) -> Any:
     """The memory that `target` moves an array to. Only a transfer can bring one back."""
     if isinstance(target, jax.memory.Space):
         return target

@@ -116,6 +116,7 @@ def _fold(name: str) -> str:
 
 
 def _convert_union(entry: Entry, kinds: Sequence[Any]) -> Any:
+    kinds = [kind for kind in kinds if kind is not type]  # A file cannot hold a class.
     # Any scalar can be read as text, so text is the last resort.
     fitting = sorted((k for k in kinds if _has_shape_of(entry, k)), key=lambda k: k is str)
     if entry.is_null and types.NoneType in kinds:

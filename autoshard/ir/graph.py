@@ -93,3 +93,11 @@ def without_dead_ops(graph: Graph) -> Graph:
             live.update(op.inputs)
             kept.append(op)
     return Graph(graph.inputs, tuple(reversed(kept)), graph.outputs)
+
+
+def cast(value: Value, dtype: Any, origin: Origin) -> Op:
+    """A conversion that a pass adds."""
+    result = Value(value.shape, dtype)
+    return Op(
+        "convert_element_type", (value,), (result,), origin=origin, run=lambda x: x.astype(dtype)
+    )

@@ -29,7 +29,7 @@ class Leaf:
         path: Where it lies in the argument.
         model_depth: How many segments of `path` lead to the model, or to `params`.
         spec: The placement in its Flax metadata.
-        owners: The class of each NNX module above it, with the length of that module's path.
+        owners: The class of each module above it, with the length of that module's path.
     """
 
     argument: str

@@ -1,9 +1,10 @@
-"""The "jit" lowering: global operations with our placements as constraints, for XLA to partition."""
+"""The "jit" lowering: global operations with our placements as constraints for XLA."""
 
 import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
@@ -25,13 +26,19 @@ class ConstrainedEvaluator(Evaluator):
             return x
         return lax.with_sharding_constraint(x, NamedSharding(self._mesh, placement.spec))
 
+    def _operand(self, op: Op, index: int, x: Any) -> Any:
+        made, needed = self._layout.of(op.inputs[index]), self._layout.needed[op, index]
+        if (narrow := self._layout.travels_as.get((op, index))) is not None:
+            # XLA may drop a cast that is undone later, but not reduce_precision.
+            info = jnp.finfo(narrow)
+            rounded = lax.reduce_precision(x, info.nexp, info.nmant).astype(narrow)
+            return self._pin(self._pin(rounded, made), needed).astype(x.dtype)
+        return x if needed == made else self._pin(x, needed)
+
     def apply(self, op: Op, args: list[Any]) -> Any:
         layout = self._layout
         needed = [layout.needed[op, i] for i in range(len(args))]
-        args = [
-            x if placement == layout.of(value) else self._pin(x, placement)
-            for x, value, placement in zip(args, op.inputs, needed, strict=True)
-        ]
+        args = [self._operand(op, i, x) for i, x in enumerate(args)]
         results = self._apply_globally(op, args, needed)
         results = results if isinstance(results, list | tuple) else [results]
         if op.name == "device_put":

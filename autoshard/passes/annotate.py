@@ -1,5 +1,6 @@
 """Turns strategies and Flax metadata into constraints on a step's inputs."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Sequence
 
@@ -108,7 +109,7 @@ class Annotations:
             self.add(index, constraint)
 
     def matching(self, pattern: str, label: str) -> list[int]:
-        """Parameters if the pattern covers any; optimizer state and the batch only as a last resort."""
+        """Parameters if the pattern covers any; optimizer state and the batch as a last resort."""
         given = {i: leaf for i, leaf in enumerate(self._leaves) if leaf.role is not Role.CLOSURE}
         found = covered_leaves(pattern, given)
         for roles in ((Role.PARAMETER, Role.PLAIN), (Role.STATE,)):
@@ -119,7 +120,10 @@ class Annotations:
         paths = (leaf.model_path for leaf in given.values() if leaf.role is not Role.OPTIMIZER)
         hint = near_matches(pattern, paths)
         if len(given) < len(self._leaves) or all(i in self._batch for i in given):
-            hint += " Weights that the step closes over or takes as static have no paths: pass the model as an argument."
+            hint += (
+                " Weights that the step closes over or takes as static have no paths: "
+                "pass the model as an argument."
+            )
         raise NoMatch(f"{label} matches nothing in the step's arguments.{hint}")
 
     def _place(self, pattern: str, placement: UserPlacement) -> None:
@@ -129,7 +133,10 @@ class Annotations:
         fitting = [i for i in found if len(self._values[i].shape) >= rank_needed(placement)]
         for index in fitting or found:
             on_leaf = label if fitting else f"{label} on {self._leaves[index].name}"
-            self.add(index, to_constraint(placement, len(self._values[index].shape), on_leaf))
+            constraint = to_constraint(placement, len(self._values[index].shape), on_leaf)
+            if constraint.closed and not any(constraint.dims):  # P() keeps a leaf out of FSDP too.
+                constraint = dataclasses.replace(constraint, replicated=frozenset(self._sizes))
+            self.add(index, constraint)
 
     def _split_weights(self, pattern: str, style: str, axes: Axes) -> None:
         label = f"TensorParallel({style}={pattern!r})"

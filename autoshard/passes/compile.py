@@ -1,25 +1,27 @@
 """Runs the passes in order, from a captured step to its per-device program."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from autoshard.capture.step import Captured
 from autoshard.ir.graph import Graph, Op
-from autoshard.ir.leaves import Leaf
-from autoshard.ir.placement import Axes, AxisSizes, Constraint, Placement
+from autoshard.ir.leaves import Role
+from autoshard.ir.placement import AxisSizes, Constraint, Placement
 from autoshard.passes.annotate import Annotations
 from autoshard.passes.defer_sums import defer_sums
-from autoshard.passes.find_batch import Selectors, find_batch
+from autoshard.passes.find_batch import find_batch
 from autoshard.passes.flow import Flow, Node, build_flow
+from autoshard.passes.fsdp.buckets import Bucketing, fusion_limit
+from autoshard.passes.fsdp.release import release_weights
+from autoshard.passes.fsdp.schedule import schedule
+from autoshard.passes.fsdp.storage import shard_state
 from autoshard.passes.layout import Layout, lay_out
 from autoshard.passes.partition import partition
 from autoshard.passes.prepare import prepare
 from autoshard.passes.propagate import propagate
+from autoshard.passes.request import Request, Target
 from autoshard.passes.track_indices import track_indices
-from autoshard.strategies import DataParallel, Strategy
-
-Stored = Callable[[Leaf, tuple[int, ...]], Placement | None]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Partitioned:
     local: Graph
     batch: Sequence[int] = ()
     settled: Sequence[int] = ()
+    notes: Sequence[str] = ()
 
     @property
     def input_placements(self) -> list[Placement]:
@@ -48,62 +51,83 @@ class Partitioned:
         return [self.layout.needed[self.whole, i] for i in range(len(self.whole.outputs))]
 
 
-def _solve(
-    captured: Captured,
-    graph: Graph,
-    flow: Flow,
-    given: Mapping[Node, Constraint],
-    sizes: AxisSizes,
-    batch: Sequence[int] = (),
-    batch_axes: Axes = (),
-) -> Partitioned:
-    constraints = {**given, **{node: node.constraint for node in flow.nodes if node.constraint}}
-    splits = propagate(flow, constraints, [flow.nodes[i] for i in batch], batch_axes, sizes)
-    layout = lay_out(flow, *defer_sums(flow, splits, sizes), sizes)
-    return Partitioned(graph, layout, partition(graph, layout, captured.definition), batch)
+def _with_inner_constraints(flow: Flow, given: Mapping[Node, Constraint]) -> dict[Node, Constraint]:
+    return {**given, **{node: node.constraint for node in flow.nodes if node.constraint}}
 
 
-def partition_step(
-    captured: Captured,
-    sizes: AxisSizes,
-    strategies: Sequence[Strategy],
-    *,
-    arguments: Sequence[str],
-    batch: Selectors | None,
-    stored: Stored,
-    inherited: Sequence[Strategy] = (),
-) -> Partitioned:
-    """Places and partitions a step.
-
-    Args:
-        arguments: The names of the call's arguments, in order.
-        stored: Where an earlier plan keeps an input; it stays there unless it is annotated.
-        inherited: Another step's strategies, for the inputs that `stored` does not know.
-    """
-    graph = prepare(track_indices(captured.graph))
-    flow, _ = build_flow(graph, captured.carried)
-    leaves, values = captured.leaves, graph.inputs
+def _annotate(
+    captured: Captured, flow: Flow, sizes: AxisSizes, request: Request
+) -> tuple[dict[int, Constraint], list[int]]:
+    """The constraint on each input that has one, and the batch's inputs."""
+    leaves, values = captured.leaves, captured.graph.inputs
     annotations = Annotations(flow, leaves, values, sizes)
-    batch_axes = tuple(a for s in strategies if isinstance(s, DataParallel) for a in s.axes)
-    rows = find_batch(leaves, values, arguments, batch) if batch_axes or batch is not None else []
-    annotations.split_batch(rows, batch_axes)
-    for strategy in strategies:
+    has_batch = request.batch_axes or request.batch is not None
+    batch = find_batch(leaves, values, request.arguments, request.batch) if has_batch else []
+    annotations.split_batch(batch, request.batch_axes)
+    for strategy in request.strategies:
         annotations.apply(strategy)
-    for strategy in inherited:
+    for strategy in request.inherited:
         annotations.apply(strategy, only_what_matches=True)
     annotations.apply_metadata()
     given = annotations.constraints
-    others = sorted(set(range(len(leaves))).difference(rows))
-    for index in others:
-        if (kept := stored(leaves[index], values[index].shape)) is not None:
-            if index not in given or given[index].is_met_by(kept):
-                given[index] = Constraint.exactly(kept)
-    by_node = {flow.nodes[index]: constraint for index, constraint in given.items()}
-    solved = _solve(captured, graph, flow, by_node, sizes, rows, batch_axes)
-    read = {value for op in graph.ops for value in op.inputs}
-    return dataclasses.replace(
-        solved, settled=[i for i in others if i in given or values[i] in read]
+    for index in set(range(len(leaves))).difference(batch):
+        kept = request.stored(leaves[index], values[index].shape)
+        if kept is not None and (index not in given or _still_fits(given[index], kept, request)):
+            given[index] = Constraint.exactly(kept)
+    return given, batch
+
+
+def _still_fits(annotation: Constraint, kept: Placement, request: Request) -> bool:
+    """FSDP may add its axes to whatever an annotation says."""
+    added = set(request.fsdp.axes if request.fsdp else ()) - set(Placement(annotation.dims).axes)
+    return annotation.is_met_by(
+        Placement(tuple(tuple(a for a in axes if a not in added) for axes in kept.dims))
     )
+
+
+def partition_step(captured: Captured, target: Target, request: Request) -> Partitioned:
+    """Places and partitions a step."""
+    sizes, fsdp, batch_axes, graph = target.sizes, request.fsdp, request.batch_axes, captured.graph
+    if fsdp and fsdp.stage == 3:
+        weights = {
+            v
+            for v, leaf in zip(graph.inputs, captured.leaves, strict=True)
+            if leaf.role is not Role.STATE
+        }
+        graph = release_weights(graph, weights)
+    graph = prepare(track_indices(graph))
+    flow, _ = build_flow(graph, captured.carried)
+    given, batch = _annotate(captured, flow, sizes, request)
+    constraints = _with_inner_constraints(flow, {flow.nodes[i]: c for i, c in given.items()})
+    splits = propagate(
+        flow,
+        constraints,
+        [flow.nodes[i] for i in batch],
+        batch_axes,
+        sizes,
+        fsdp.axes if fsdp else (),
+    )
+    read = {value for op in graph.ops for value in op.inputs}
+    settled = [
+        i
+        for i, value in enumerate(graph.inputs)
+        if i not in batch and (i in given or value in read)
+    ]
+    if fsdp is None:
+        layout = lay_out(flow, *defer_sums(flow, splits, sizes), sizes)
+        return Partitioned(
+            graph, layout, partition(graph, layout, captured.definition), batch, settled
+        )
+    splits, sharding = shard_state(
+        flow, splits, constraints, sizes, captured.leaves, fsdp, batch, batch_axes
+    )
+    layout = lay_out(flow, *defer_sums(flow, splits, sizes), sizes, sharding.weights)
+    sharding.round_gathers(layout)
+    local = partition(graph, layout, captured.definition)
+    if target.lowering == "shard_map":
+        limit = fusion_limit(fsdp.fuse, target.platform, target.processes)
+        local = schedule(local, sharding, Bucketing(sizes, limit, fsdp.reduce_dtype), batch_axes)
+    return Partitioned(graph, layout, local, batch, settled, sharding.notes)
 
 
 def partition_initialiser(
@@ -125,4 +149,6 @@ def partition_initialiser(
     graph = prepare(track_indices(without_constraints(captured.graph)))
     flow, outputs = build_flow(graph, {})
     given = {outputs[position]: Constraint.exactly(p) for position, p in enumerate(wanted)}
-    return _solve(captured, graph, flow, given, sizes)
+    splits = propagate(flow, _with_inner_constraints(flow, given), (), (), sizes)
+    layout = lay_out(flow, *defer_sums(flow, splits, sizes), sizes)
+    return Partitioned(graph, layout, partition(graph, layout, captured.definition))

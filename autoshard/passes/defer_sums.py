@@ -61,12 +61,12 @@ class _AxisSums:
         )
         if result.dtype != value.dtype or (result.nbytes > taken and node.kind is not Kind.STACKED):
             return None
-        if self._factor(node) is not None:
-            # It was split for the sake of a later use, which can scatter the merged sum as well.
-            if node.kind is not Kind.OP or not node.rule.fits(
-                _without(self._splits[node], self._axis), self._sizes
-            ):
-                return None
+        if self._factor(node) is None:
+            return node, index
+        # It was split for the sake of a later use, which can scatter the merged sum as well.
+        unsplit = _without(self._splits[node], self._axis)
+        if node.kind is not Kind.OP or not node.rule.fits(unsplit, self._sizes):
+            return None
         return node, index
 
     @staticmethod

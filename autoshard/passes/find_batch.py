@@ -12,7 +12,7 @@ from autoshard.ir.leaves import Leaf, Role, covered_leaves, near_matches
 
 Selectors = Sequence[int | str]
 
-_ADVICE = "Say what holds the batch with batch=, as in batch='inputs', batch=(1, 2) or batch='data.tokens'."
+_ADVICE = "Say where it is, as in batch='inputs', batch=(1, 2) or batch='data.tokens'."
 
 
 def _is_key(value: Value) -> bool:

@@ -1,7 +1,9 @@
 """The outcome of propagation: where each value is made, and where each use needs it."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
 
 from autoshard.ir.graph import Op, Value
 from autoshard.ir.placement import AxisSizes, Placement
@@ -15,10 +17,13 @@ _SCALAR = Placement(())
 
 @dataclass(frozen=True)
 class Layout:
+    """`travels_as` holds the uses whose value is rounded to a narrower dtype on its way."""
+
     sizes: AxisSizes
     rules: dict[Op, Rule]
     made: dict[Value, Placement]
     needed: dict[Use, Placement]
+    travels_as: dict[Use, Any] = field(default_factory=dict)
 
     def of(self, value: Value) -> Placement:
         return self.made.get(value, _SCALAR)
@@ -32,7 +37,14 @@ def _also_partial(placement: Placement, axes: list[str]) -> Placement:
     )
 
 
-def lay_out(flow: Flow, splits: Splits, deferred: Deferred, sizes: AxisSizes) -> Layout:
+def lay_out(
+    flow: Flow,
+    splits: Splits,
+    deferred: Deferred,
+    sizes: AxisSizes,
+    gathered_in_loops: Collection[Value] = (),
+) -> Layout:
+    """`gathered_in_loops` are weights that enter a loop as they are stored."""
     layout = Layout(sizes, flow.rules, {}, {})
     placements_of = functools.cache(Rule.placements)
     for node in flow.nodes:
@@ -49,14 +61,14 @@ def lay_out(flow: Flow, splits: Splits, deferred: Deferred, sizes: AxisSizes) ->
             )
         layout.needed.update(zip(node.uses, operands, strict=True))
         layout.made.update(zip(node.results, results, strict=True))
-    _move_invariants_once(flow, layout)
+    _move_invariants_once(flow, layout, gathered_in_loops)
     return layout
 
 
-def _move_invariants_once(flow: Flow, layout: Layout) -> None:
+def _move_invariants_once(flow: Flow, layout: Layout, exempt: Collection[Value]) -> None:
     """What a loop's body would move in each iteration is moved before the loop instead."""
     for node in reversed(flow.nodes):
-        if node.kind is Kind.INVARIANT:
+        if node.kind is Kind.INVARIANT and node.results[0] not in exempt:
             uses = (use for value in node.results for use in flow.consumers.get(value, ()))
             wanted = [Placement(layout.needed[user.uses[index]].dims) for user, index in uses]
             if wanted and layout.needed[node.uses[0]] not in wanted:

@@ -4,12 +4,13 @@ Equal operations on equal operands are merged and dead ones dropped, as XLA woul
 collectives left here are those that run.
 """
 
+import contextlib
 import functools
 from collections.abc import Hashable
 from typing import Any
 
 from autoshard.ir.collectives import COLLECTIVES, Move
-from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
+from autoshard.ir.graph import Graph, Op, Value, cast, without_dead_ops
 from autoshard.ir.origin import Origin
 from autoshard.ir.placement import Placement
 from autoshard.passes.layout import Layout
@@ -52,7 +53,7 @@ class _Partitioner:
     def _partition(self, op: Op) -> None:
         layout = self._layout
         needed = tuple([layout.needed[op, i] for i in range(len(op.inputs))])
-        inputs = tuple([self._fetch(value, needed[i], op, i) for i, value in enumerate(op.inputs)])
+        inputs = tuple([self._operand(op, i, placement) for i, placement in enumerate(needed)])
         self._producers.update(dict.fromkeys(op.outputs, op))
         if op.name == "constraint":
             self._define(op.outputs, inputs)
@@ -71,13 +72,24 @@ class _Partitioner:
         if op.name == "broadcast_in_dim" and self._is_zero(inputs[0]):
             self._zeros.update(outputs)
 
+    def _operand(self, op: Op, index: int, goal: Placement) -> Value:
+        value, narrow = op.inputs[index], self._layout.travels_as.get((op, index))
+        if narrow is None:
+            return self._fetch(value, goal, op, index)
+        stored = self._layout.of(value)
+        shard = self._cast(self._versions[value][stored], narrow, op.origin)
+        return self._cast(
+            self._travel(value, {stored: shard}, goal, op, index), value.dtype, op.origin
+        )
+
+    def _cast(self, local: Value, dtype: Any, origin: Origin) -> Value:
+        return self._emit(cast(local, dtype, origin), ("cast", local, dtype))[0]
+
     def _emit(self, op: Op, key: Hashable) -> tuple[Value, ...]:
         outputs = op.outputs
         if not op.effectful and not op.regions and op.name != "constant":
-            try:
+            with contextlib.suppress(TypeError):  # A parameter may not be hashable.
                 outputs = self._emitted.setdefault(key, outputs)
-            except TypeError:  # A parameter is not hashable.
-                pass
         if outputs is op.outputs:
             self._ops.append(op)
         return outputs
@@ -92,12 +104,20 @@ class _Partitioner:
         return self._routes[key]
 
     def _fetch(self, value: Value, goal: Placement, user: Op | None, index: int) -> Value:
+        if value.literal is not None:
+            self._versions.setdefault(value, {Placement(()): value})
+        versions = self._versions[value]
+        return versions.get(goal) or self._travel(value, versions, goal, user, index)
+
+    def _travel(
+        self,
+        value: Value,
+        versions: dict[Placement, Value],
+        goal: Placement,
+        user: Op | None,
+        index: int,
+    ) -> Value:
         """`value` placed as `goal`, from whichever of its versions is nearest."""
-        versions = self._versions.get(value) or self._versions.setdefault(
-            value, {Placement(()): value}
-        )
-        if goal in versions:
-            return versions[goal]
         now = min(versions, key=lambda start: self._route(value, start, goal).cost)
         local, producer = versions[now], self._producers.get(value)
         for move, params, to in self._route(value, now, goal).hops:
@@ -110,7 +130,9 @@ class _Partitioner:
     def _move(self, local: Value, move: Move, params: dict[str, Any], change: Change) -> Value:
         blamed = change.blamed(move)
         origin = blamed.origin if blamed else self._default_origin
-        result = self._local(change.value, change.after)
+        result = Value(
+            change.after.local_shape(change.value.shape, self._layout.sizes), local.dtype
+        )
         op = Op(
             move, (local,), (result,), params, origin, facts=change if move in COLLECTIVES else None
         )

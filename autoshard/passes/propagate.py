@@ -8,12 +8,12 @@ slicing a whole value is free. Sweeps alternate until nothing changes.
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
 from autoshard.ir.graph import Value
 from autoshard.ir.placement import AxisSizes, Constraint
 from autoshard.passes.flow import Flow, Kind, Node
-from autoshard.rules.rule import Dims, Rule, Split
+from autoshard.passes.options import Options, constrained_dims, find_options
+from autoshard.rules.rule import Rule, Split
 
 Splits = dict[Node, Split]
 Constraints = Mapping[Node, Constraint]
@@ -22,81 +22,13 @@ _EVERY_DIM = -1
 """Sets of dimensions are bit masks."""
 
 
-def _constrained_dims(rule: Rule) -> Dims:
-    return (*rule.results, *rule.operands)[0]
-
-
 def initial_splits(flow: Flow, constraints: Constraints) -> Splits:
     splits: Splits = {node: ((),) * len(node.rule.sizes) for node in flow.nodes}
     for node, constraint in constraints.items():
-        pairs = zip(_constrained_dims(node.rule), constraint.dims, strict=True)
+        pairs = zip(constrained_dims(node.rule), constraint.dims, strict=True)
         fixed = {factors[0]: axes for factors, axes in pairs if factors}
         splits[node] = tuple(fixed.get(factor, ()) for factor in range(len(node.rule.sizes)))
     return splits
-
-
-@dataclass(frozen=True, slots=True)
-class _Options:
-    """What one axis can do at a node, given the axes that it has already.
-
-    Attributes:
-        fixed: The factor that an annotation gave the axis.
-        splits: For each factor that can take the axis, the node's split if it does.
-        operand_factors: For each operand and dimension, the factor that would take the axis.
-        operand_dims: For each factor in `splits`, its dimension in each operand.
-    """
-
-    fixed: int | None
-    splits: dict[int, Split]
-    operand_factors: list[list[int | None]]
-    result_factors: list[list[int | None]]
-    operand_dims: dict[int, list[int | None]]
-    result_dims: dict[int, list[int | None]]
-
-
-def _find_options(
-    rule: Rule,
-    split: Split,
-    constraint: Constraint | None,
-    axis: str,
-    order: Sequence[str],
-    sizes: AxisSizes,
-) -> _Options:
-    fixed = next((factor for factor, axes in enumerate(split) if axis in axes), None)
-    splits = {}
-    if fixed is not None:
-        splits[fixed] = split
-    else:
-        for factor, axes in enumerate(split):
-            if constraint and not constraint.allows(axis, _constrained_dims(rule).index((factor,))):
-                continue
-            place = sum(order.index(other) < order.index(axis) for other in axes)
-            tried = (*split[:factor], (*axes[:place], axis, *axes[place:]), *split[factor + 1 :])
-            if rule.fits(tried, sizes):
-                splits[factor] = tried
-
-    def factors_of(side: Sequence[Dims]) -> list[list[int | None]]:
-        return [
-            [next((f for f in factors if f in splits), None) for factors in dims] for dims in side
-        ]
-
-    def dims_of(side: Sequence[Dims]) -> dict[int, list[int | None]]:
-        return {
-            factor: [
-                next((d for d, factors in enumerate(dims) if factor in factors), None)
-                for dims in side
-            ]
-            for factor in splits
-        }
-
-    return _Options(
-        fixed,
-        splits,
-        factors_of(rule.operands),
-        factors_of(rule.results),
-        dims_of(rule.operands),
-        dims_of(rule.results),
-    )
 
 
 class AxisPropagation:
@@ -116,19 +48,20 @@ class AxisPropagation:
         sizes: AxisSizes,
     ) -> None:
         self._splits, self._devices = splits, sizes[axis]
-        self._options: dict[Node, _Options] = {}
-        cache: dict[tuple[Rule, Split, Constraint | None], _Options] = {}
+        self._options: dict[Node, Options] = {}
+        cache: dict[tuple[Rule, Split, Constraint | None], Options] = {}
         for node in flow.nodes:
             if any(value.shape for value in node.operands or node.results) or node.rule.sizes:
                 key = node.rule, splits[node], constraints.get(node)
                 if key not in cache:
-                    cache[key] = _find_options(*key, axis, order, sizes)
+                    cache[key] = find_options(*key, axis, order, sizes)
                 self._options[node] = cache[key]
         self._open = list(self._options)
         self._decided: set[Node] = set()
         self._wanted: dict[Value, int] = {}
         self._blocked: dict[Value, int] = {}
-        self._follows_batch = False
+        self._partial: list[Value] = []
+        self._follows_batch = self._follows_storage = False
         self.split_dim: dict[Value, int] = {}
 
     def spread_batch(self, batch: Collection[Node]) -> None:
@@ -138,6 +71,14 @@ class AxisPropagation:
         self._follows_batch = False
 
     def spread_annotations(self) -> None:
+        self._spread(self._open)
+
+    def spread_storage(self, whole: Collection[Node]) -> None:
+        """Spreads from stored shards through the update. The nodes in `whole` take no part."""
+        self._follows_storage = True
+        for node in whole:
+            if node in self._options and self._options[node].fixed is None:
+                self._decide(node, None)
         self._spread(self._open)
 
     def _spread(self, seeds: Sequence[Node]) -> None:
@@ -166,11 +107,17 @@ class AxisPropagation:
                 self._wanted[value] = dim
                 blocked[value] = blocked.get(value, 0) | ~(1 << dim)
         for value, dim in zip(node.results, options.result_dims[factor], strict=True):
-            if dim is not None:
+            if dim is None:
+                self._partial.append(value)
+            else:
                 self.split_dim[value] = dim
 
     def _sweep_forward(self) -> None:
         split_dim = self.split_dim
+        # A sum that will be scattered for one use is at hand in shards for its other uses too.
+        for value in self._partial:
+            if value in self._wanted and not self._blocked[value] >> self._wanted[value] & 1:
+                split_dim[value] = self._wanted[value]
         for node in self._open:
             if node in self._decided or node.kind is Kind.INPUT:
                 continue
@@ -212,10 +159,8 @@ class AxisPropagation:
         for value in node.results:
             if len(value.shape) >= max(rank, 2):
                 dims = range(lost, min(lost + 1 + len(value.shape) - rank, len(value.shape)))
-                if (
-                    dim := next((d for d in dims if value.shape[d] % self._devices == 0), None)
-                ) is not None:
-                    self.split_dim[value] = dim
+                if even := [dim for dim in dims if value.shape[dim] % self._devices == 0]:
+                    self.split_dim[value] = even[0]
 
     def _sweep_backward(self) -> None:
         # Beside what decided nodes need whole, an open node blocks what it could not pass on.
@@ -229,7 +174,7 @@ class AxisPropagation:
                 factor
                 for factor, dims in options.result_dims.items()
                 if all(
-                    self._may_sum(value) if dim is None else not mask >> dim & 1
+                    self._may_sum(node, value) if dim is None else not mask >> dim & 1
                     for value, dim, mask in zip(node.results, dims, masks, strict=True)
                 )
             ]
@@ -241,10 +186,14 @@ class AxisPropagation:
                     if mask:
                         passed_on[value] = passed_on.get(value, 0) | mask
 
-    def _may_sum(self, result: Value) -> bool:
-        return self._follows_batch or math.prod(result.shape) == 1
+    def _may_sum(self, node: Node, result: Value) -> bool:
+        """Whether an all-reduce of `result` is a fair price for splitting what comes before."""
+        is_statistic = (
+            self._follows_storage and node.op is not None and node.op.name.startswith("reduce_")
+        )
+        return self._follows_batch or is_statistic or math.prod(result.shape) == 1
 
-    def _wanted_factor(self, node: Node, options: _Options) -> int | None:
+    def _wanted_factor(self, node: Node, options: Options) -> int | None:
         for value, factors in zip(node.results, options.result_factors, strict=True):
             if value in self._wanted:
                 return factors[self._wanted[value]]
@@ -275,8 +224,9 @@ def propagate(
     batch: Collection[Node],
     batch_axes: Sequence[str],
     sizes: AxisSizes,
+    storage_axes: Collection[str] = (),
 ) -> Splits:
-    """Each node's split. Batch axes go first, and an axis that no annotation names splits nothing."""
+    """Each node's split. Batch axes go first; on `storage_axes`, only the batch spreads."""
     splits = initial_splits(flow, constraints)
     order = axis_order(constraints, batch_axes, sizes)
     named = {
@@ -286,5 +236,6 @@ def propagate(
         propagation = AxisPropagation(flow, splits, constraints, axis, order, sizes)
         if axis in batch_axes:
             propagation.spread_batch(batch)
-        propagation.spread_annotations()
+        if axis not in storage_axes:
+            propagation.spread_annotations()
     return splits

@@ -62,22 +62,33 @@ class WeightDims:
             node = self._flow.producers.get(node.operands[0])
         return bool(node and node.op and node.op.name == "eq")
 
-    def candidates(self, weight: Value, style: str) -> list[int]:
-        """The dimensions that "column", "row" or "vocab" could split, best first."""
+    def _first_product(self, weight: Value) -> tuple[Node, int, dict[int, int | None]] | None:
+        """The node, the weight's place among its operands, and the factor of each dimension."""
         meetings: dict[tuple[Node, int], dict[int, int | None]] = {}
         for dim in range(len(weight.shape)):
             for node, index, factor in self._trace(weight, dim):
                 if _multiplies(node) or _looks_up(node, index):
                     meetings.setdefault((node, index), {})[dim] = factor
         # A bias can reach a product too, but only with one dimension.
-        uses = [use for use, factors in meetings.items() if len(factors) > 1]
-        if not uses:
+        uses = [(*use, factors) for use, factors in meetings.items() if len(factors) > 1]
+        return min(uses, key=lambda use: self._order[use[0]], default=None)
+
+    def stacks_experts(self, weight: Value) -> bool:
+        """Whether the weight is a stack of matrices, each applied to rows of its own."""
+        if len(weight.shape) < 3 or (use := self._first_product(weight)) is None:
+            return False
+        op = use[0].op
+        assert op is not None
+        has_batch = op.name == "dot_general" and bool(op.params["dimension_numbers"][1][0])
+        return has_batch or op.name == "ragged_dot_general"
+
+    def candidates(self, weight: Value, style: str) -> list[int]:
+        """The dimensions that "column", "row" or "vocab" could split, best first."""
+        if (use := self._first_product(weight)) is None:
             return []
-        node, index = min(uses, key=lambda use: self._order[use[0]])
+        node, index, met = use
         rule, other = node.rule, 1 - index
-        factors = {
-            dim: factor for dim, factor in meetings[node, index].items() if factor is not None
-        }
+        factors = {dim: factor for dim, factor in met.items() if factor is not None}
         is_table = _looks_up(node, index) or self._is_one_hot(node.operands[other])
         if style == "row" or (style == "vocab" and is_table):
             return [dim for dim, factor in factors.items() if factor in rule.reductions]

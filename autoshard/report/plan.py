@@ -21,6 +21,7 @@ class Plan:
             step closes over are listed as `<closure>.0` and so on.
         batch: The names of the leaves whose leading dimension is the batch.
         collectives: In program order.
+        notes: What autoshard decided or could not do, such as a leaf that FSDP left whole.
     """
 
     mesh: Mesh
@@ -29,6 +30,7 @@ class Plan:
     batch: tuple[str, ...]
     collectives: list[Collective]
     fallbacks: list[Fallback]
+    notes: tuple[str, ...]
     _types: Mapping[str, jax.ShapeDtypeStruct] = field(kw_only=True)
     _shardings: Callable[[], tuple[Any, ...]] = field(kw_only=True)
     _compile: Callable[[], list[jax.stages.Compiled]] = field(kw_only=True)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from autoshard.report.plan import Plan
 
 _MAX_ROWS = 60
-_INDEX = re.compile(r"(?<![^._])\d+(?![^.])")
+_INDEX = re.compile(r"(?<![^._])\d+(?![^., ])")
 
 
 def _printable(text: str) -> str:
@@ -76,7 +76,9 @@ def _collectives(plan: "Plan") -> list[str]:
         return ["Collectives: none"]
     groups = defaultdict(list)
     for c in plan.collectives:
-        groups[c.kind, c.axes, c.bytes, _INDEX.sub("*", c.module), c.source, c.reason].append(c)
+        groups[
+            c.kind, c.axes, c.bytes, _INDEX.sub("*", c.module), c.source, _INDEX.sub("*", c.reason)
+        ].append(c)
     ranked = sorted(groups.values(), key=lambda group: -sum(c.sent_bytes for c in group))
     rows = [
         [
@@ -89,7 +91,7 @@ def _collectives(plan: "Plan") -> list[str]:
     ]
     predicted = ", predicted: XLA partitions this program" if plan.lowering == "jit" else ""
     heading = f"Collectives: each device sends {decimal(plan.sent_bytes)} a step{predicted}"
-    return [heading, *_table(rows, [group[0].reason for group in ranked])]
+    return [heading, *_table(rows, [_folded([c.reason for c in group]) for group in ranked])]
 
 
 def _fallbacks(plan: "Plan") -> list[str]:
@@ -108,6 +110,13 @@ def _fallbacks(plan: "Plan") -> list[str]:
     return ["Fallbacks: every device runs these whole", *_table(rows, [f.reason for f in ranked])]
 
 
+def _notes(plan: "Plan") -> list[str]:
+    groups = defaultdict(list)
+    for note in plan.notes:
+        groups[_INDEX.sub("*", note)].append(note)
+    return ["Notes", *_table([[_folded(notes)] for notes in groups.values()])] if groups else []
+
+
 def format_plan(plan: "Plan", types: Mapping[str, jax.ShapeDtypeStruct]) -> str:
     mesh = " x ".join(f"{axis}={size}" for axis, size in plan.mesh.shape.items())
     platform = plan.mesh.devices.flat[0].platform
@@ -120,5 +129,6 @@ def format_plan(plan: "Plan", types: Mapping[str, jax.ShapeDtypeStruct]) -> str:
         _placements(plan, types),
         _collectives(plan),
         _fallbacks(plan),
+        _notes(plan),
     ]
-    return "\n\n".join("\n".join(lines) for lines in sections)
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)

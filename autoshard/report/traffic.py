@@ -117,7 +117,7 @@ def read_traffic(
             continue
         axes, size = _axes(op, layout.sizes), _wire_bytes(op, kind, platform)
         sent = round(count * ring_traffic(kind, size, group_size(axes, layout.sizes)))
-        reason = f"{op.name} in the step's own shard_map"
+        reason = op.facts if isinstance(op.facts, str) else f"{op.name} in the step's own shard_map"
         if isinstance(op.facts, Change):
             reason = op.facts.explain(kind, axes)
             gathered_for[op.facts.user] += sent if kind is not Move.ALL_REDUCE else 0

@@ -68,6 +68,7 @@ class Executable:
             tuple(self._names[index] for index in self.partitioned.batch),
             collectives,
             fallbacks,
+            tuple(self.partitioned.notes),
             _types={
                 n: jax.ShapeDtypeStruct(v.shape, v.dtype)
                 for n, v in zip(self._names, inputs, strict=True)
