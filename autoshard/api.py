@@ -54,7 +54,12 @@ class ParallelStep:
         functools.update_wrapper(self, function, updated=())
         self._function, self._settings = function, settings
         self._parameters = Parameters(function)
-        self._static = self._parameters.select(*settings.static, "static")
+        static = (
+            compat.static_arguments(function)
+            if settings.static == (None, None)
+            else settings.static
+        )
+        self._static = self._parameters.select(*static, "static")
         self._donate = self._parameters.select(*settings.donate, "donate")
         if both := (self._static.keywords & self._donate.keywords):
             raise ShardingError(f"{sorted(both)} cannot be both static and donated. Choose one.")
@@ -95,9 +100,17 @@ class ParallelStep:
             raise ShardingError(
                 "step.init compiles and runs by itself. Call it outside jit and grad."
             )
-        return initialise(
-            make_state, lambda state: self._prepare((*state, *rest), kwargs), self._settings.mesh
-        )
+
+        def plan_step(state: tuple[Any, ...]) -> tuple[Arguments, Executable]:
+            return self._prepare((*state, *rest), kwargs)
+
+        def static_among(count: int) -> set[int]:
+            skipped = len(self._bound)
+            return {
+                position - skipped for position in self._static.among(skipped + count + len(rest))
+            }
+
+        return initialise(make_state, plan_step, static_among, self._settings.mesh)
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -172,3 +172,28 @@ def test_arguments_that_are_not_arrays():
         step(1, jax.ShapeDtypeStruct((8,), np.float32))
     with pytest.raises(ash.ShardingError, match="not hashable"):
         ash.parallelize(dp8(), DP, static_argnums=0)(lambda mode, batch: batch)([1], X)
+
+
+def test_a_returned_input_survives_the_donation_of_the_original():
+    snapshot = ash.parallelize(dp8(), DP)(lambda params, batch: params)
+    update = ash.parallelize(dp8(), DP, donate_argnums=0)(lambda p, batch: {"w": p["w"] + 1})
+    params = update({"w": W}, X)
+    best = snapshot(params, X)
+    update(params, X)
+    assert_same(best, {"w": W + 1})
+
+
+def test_a_jitted_steps_static_arguments_and_disabled_jit():
+    repeated = jax.jit(lambda n, x: jnp.tile(x, (1, n)), static_argnames="n")
+    with jax.disable_jit():
+        assert_same(ash.parallelize(dp8(), DP)(repeated)(2, X), np.tile(X, (1, 2)))
+
+
+def test_an_output_is_carried_to_the_argument_that_it_updates():
+    def distil(teacher, student, batch):
+        error = jax.grad(lambda s: ((batch @ s["w"] - batch @ teacher["w"]) ** 2).mean())(student)
+        return {"w": student["w"] - error["w"]}
+
+    placed = ash.Place({"teacher": P(), "student": P(None, "tp")})
+    step = ash.parallelize(dp2_tp4(), DP, placed)(distil)
+    assert step({"w": W}, {"w": W / 2}, X)["w"].sharding.spec == P(None, "tp")

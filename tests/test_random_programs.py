@@ -65,12 +65,16 @@ def check_program(seed):
     }
     params = {name: normal(N, N, seed=i) for i, name in enumerate("uvw")}
     lowering = "jit" if seed % 4 == 3 else "shard_map"
+    fsdp = ash.FSDP(
+        "dp", stage=rng.choice([1, 3, 3]), fuse=rng.random() < 0.5, prefetch=rng.randrange(3)
+    )
+    data = fsdp if seed % 3 == 0 else DP
     plan = check(
         random_program(rng),
         params,
         normal(N, N, N),
         mesh=ash.make_mesh(dict.fromkeys(axes, 2)),
-        strategies=(DP, ash.Place(placed)),
+        strategies=(data, ash.Place(placed)),
         lowering=lowering,
         strict=True,
     )

@@ -61,3 +61,33 @@ def test_tensor_parallel(name, lowering):
     causes = {"gpt": "works across dimension 2", "vlm": "2 groups, which tp does not divide"}
     assert bool(gathers(plan)) == (name in causes)
     assert all(causes[name] in gather.reason for gather in gathers(plan))
+
+
+def check_fsdp(name, layout):
+    if layout == "hybrid":
+        mesh, strategies = ash.make_mesh({"fsdp": 4, "dp": 2}), (DP, ash.FSDP("fsdp", fuse=True))
+    elif layout in ("tensor", "jit"):
+        mesh, strategies = ash.make_mesh({"tp": 2, "dp": 4}), [ash.FSDP("dp")]
+        strategies += [tensor_parallel(name)] if name != "resnet" else []
+    else:
+        mesh, strategies = dp8(), [ash.FSDP("dp", stage=layout)]
+    plan = check_workload(
+        name, mesh, *strategies, lowering="jit" if layout == "jit" else "shard_map"
+    )
+    assert {"reduce-scatter", "all-gather"} <= {collective.kind for collective in plan.collectives}
+
+
+# Each workload and each layout comes up in the quick tests, and every pair in the slow ones.
+QUICK = {"llama": (2, "tensor"), "gpt": (3, "jit"), "moe": ("hybrid",), "vlm": (3,), "resnet": (1,)}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        pytest.param(name, layout, marks=() if layout in quick else pytest.mark.slow)
+        for name, quick in QUICK.items()
+        for layout in (1, 2, 3, "hybrid", "tensor", "jit")
+    ],
+)
+def test_fsdp(name, layout):
+    check_fsdp(name, layout)

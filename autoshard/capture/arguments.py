@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from flax import linen
 from flax.nnx import graphlib
 
@@ -49,7 +50,7 @@ class Parameters:
         self, numbers: int | Iterable[int] | None, names: str | Iterable[str] | None, option: str
     ) -> "Selection":
         """The arguments meant by a pair of options like `static_argnums` and `static_argnames`."""
-        positions = {numbers} if isinstance(numbers, int) else set(numbers or ())
+        positions: set[Any] = set(numbers) if isinstance(numbers, Iterable) else {numbers} - {None}
         keywords = {names} if isinstance(names, str) else set(names or ())
         count = len(self.positional)
         for position in positions:
@@ -93,9 +94,10 @@ def _array_type(leaf: Any) -> ArrayType:
     except TypeError:
         aval = None
     if type(aval) is not jax.core.ShapedArray:
+        of_dtype = f" of {leaf.dtype}" if isinstance(leaf, np.ndarray) else ""
         raise ShardingError(
-            f"An argument holds a {type(leaf).__name__}, but a parallel step takes only arrays "
-            "and numbers. Name other arguments in static_argnums or static_argnames, and pass "
+            f"An argument holds a {type(leaf).__name__}{of_dtype}, but a step takes only arrays "
+            "of numbers. Name other arguments in static_argnums or static_argnames, and pass "
             "plain arrays in place of Refs."
         )
     return aval.shape, aval.dtype, aval.weak_type

@@ -30,8 +30,8 @@ def _is_update_of(output: Value, source: Value, producers: dict[Value, Op]) -> b
 def find_carried(graph: Graph, inputs: Sequence[Leaf], outputs: Sequence[Leaf]) -> dict[int, int]:
     """For each carried output, its input.
 
-    State in an NNX argument keeps its name. Other outputs go to the first free input of their
-    type whose path in its argument ends theirs; a bare array must also be an update of it.
+    State in an NNX argument keeps its name. Other outputs go to a free input of their type whose
+    path in its argument ends theirs: one that they update if any, and a bare array only then.
     """
     by_name: dict[tuple[Any, ...], int] = {}
     by_path: dict[tuple[Any, ...], list[int]] = defaultdict(list)
@@ -48,14 +48,16 @@ def find_carried(graph: Graph, inputs: Sequence[Leaf], outputs: Sequence[Leaf]) 
     for position, (leaf, value) in enumerate(zip(outputs, graph.outputs, strict=True)):
         if leaf.argument:
             continue
-        candidates = (
+        candidates = [
             index
             for start in range(len(leaf.path) + 1)
             for index in by_path.get((leaf.path[start:], value.shape, value.dtype), ())
             if index not in taken
-            and (inputs[index].path or _is_update_of(value, graph.inputs[index], producers))
-        )
-        if (found := next(candidates, None)) is not None:
+        ]
+        named = [index for index in candidates if inputs[index].path]
+        doubtful = candidates if len(candidates) > 1 or not named else ()
+        updated = (i for i in doubtful if _is_update_of(value, graph.inputs[i], producers))
+        if (found := next(updated, named[0] if named else None)) is not None:
             carried[position] = found
             taken.add(found)
     return carried

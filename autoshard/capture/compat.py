@@ -38,3 +38,15 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
 def computes_on_host(equation: Any) -> bool:
     on_host = getattr(equation.ctx, "compute_type", None) == "device_host"
     return on_host or equation.params.get("compute_type") == "device_host"
+
+
+def splits_bits(equation: Any) -> bool:
+    """Whether jax_threefry_partitionable was on where the equation was traced."""
+    with equation.ctx.manager:
+        return bool(private_config.threefry_partitionable.value)
+
+
+def static_arguments(function: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The positions and names that an already jitted function takes as static."""
+    info = getattr(getattr(function, "jitted_fn", function), "_jit_info", None)
+    return (info.static_argnums, info.static_argnames) if info else ((), ())

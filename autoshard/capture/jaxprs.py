@@ -17,6 +17,7 @@ from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
 from autoshard.ir.origin import Origin, package_folders
 from autoshard.ir.placement import AxisSizes, Constraint
+from autoshard.rules.generators import WHOLE_STREAM
 
 Values = Sequence[Value]
 
@@ -37,6 +38,11 @@ _REF_CREATORS = frozenset({"new_ref", "empty_ref", "run_state"})
 
 def _is_extended(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
+
+
+@functools.cache
+def _needs_x64(dtype: Any) -> bool:
+    return str(dtype) in ("float64", "int64", "uint64", "complex128")
 
 
 @functools.cache
@@ -153,9 +159,19 @@ class GraphBuilder:
                 f"{origin.source}: {name} returns {avals}, but a parallel step can only compute "
                 "with arrays. Move it out of the step."
             )
+        if any(_needs_x64(aval.dtype) for aval in avals) and not jax.config.read("jax_enable_x64"):
+            raise ShardingError(
+                f"{origin.source}: 64-bit types are enabled for only part of the step. Enable "
+                "them around the call, or for the whole process."
+            )
         effectful = _has_effects(equation)
-        has_body = "jaxpr" in params and not (effectful or self.manual)
-        run = functools.partial(kernels.replay, equation) if has_body else None
+        facts = (
+            WHOLE_STREAM
+            if name.startswith("random_") and not compat.splits_bits(equation)
+            else None
+        )
+        needs_context = facts or ("jaxpr" in params and not (effectful or self.manual))
+        run = functools.partial(kernels.replay, equation) if needs_context else None
         outputs = self._emit(
             name,
             inputs,
@@ -164,6 +180,7 @@ class GraphBuilder:
             untyped,
             primitive=equation.primitive,
             effectful=effectful,
+            facts=facts,
             run=run,
         )
         if spec is None:
@@ -233,6 +250,13 @@ class GraphBuilder:
         operands = [*inputs[start : start + counts.solve], *inputs[sum(counts) :]]
         return self._inline(equation.params["jaxprs"].solve, operands, origin)
 
+    def _expand(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        """A high-level primitive, like searchsorted, is defined by its expansion."""
+        expansion = functools.partial(equation.primitive.to_lojax, **equation.params)
+        with equation.ctx.manager:
+            jaxpr = jax.make_jaxpr(expansion)(*(var.aval for var in equation.invars))
+        return self._inline(jaxpr, inputs, origin)
+
     def _linear_call(self, equation: Any, inputs: Values, origin: Origin) -> Values:
         return self._inline(equation.params["callee"], inputs, origin)
 
@@ -293,6 +317,7 @@ def _refs_refused(origin: Origin) -> ShardingError:
 _SPECIAL: dict[str, Callable[[GraphBuilder, Any, Values, Origin], Values]] = {
     "autoshard_reshard": GraphBuilder._own_reshard,
     **dict.fromkeys(CONTROL_FLOW, GraphBuilder._control),
+    "call_hi_primitive": GraphBuilder._expand,
     "custom_linear_solve": GraphBuilder._linear_solve,
     "device_put": GraphBuilder._device_put,
     "jit": GraphBuilder._jit,

@@ -126,7 +126,7 @@ def describe_inputs(arguments: Arguments, parameters: Parameters) -> tuple[list[
     items = []
     for position, tree in enumerate(args):
         name, path = parameters.locate(position)
-        items += _describe_argument(tree, Leaf(name, position, path, Role.PLAIN))
+        items += _describe_argument(tree, Leaf(name, position, path, Role.PLAIN, len(path)))
     for name in sorted(kwargs):
         items += _describe_argument(kwargs[name], Leaf(name, None, (), Role.PLAIN))
     plain, objects = _split_objects(items)

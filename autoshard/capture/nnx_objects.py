@@ -12,6 +12,7 @@ import jax
 from flax import nnx
 from flax.nnx import graphlib
 
+from autoshard.capture import abstract_arrays
 from autoshard.errors import ShardingError
 
 _MAX_REMEMBERED = 16
@@ -58,30 +59,21 @@ class FlatObjects:
     def of(
         cls, objects: Sequence[Any], returned: Sequence[Any] = (), **options: Any
     ) -> "FlatObjects":
-        graphdef, state = graphlib.flatten((tuple(objects), tuple(returned)), graph=True, **options)
-        is_variable = [isinstance(slot, nnx.Variable) for slot in state.leaves]
-        for path, slot in itertools.compress(
-            zip(state.paths, state.leaves, strict=True), is_variable
-        ):
+        graphdef, paths, slots = abstract_arrays.flatten(
+            (tuple(objects), tuple(returned)), **options
+        )
+        is_variable = [isinstance(slot, nnx.Variable) for slot in slots]
+        for path, slot in itertools.compress(zip(paths, slots, strict=True), is_variable):
             if slot.hijax or slot.ref:
                 raise ShardingError(
                     f"The Variable {'.'.join(map(str, path[2:]))} is a Ref or a hijax Variable, "
                     "which a parallel step cannot take. Create it without ref=True or hijax=True."
                 )
-        return cls(Structure(graphdef), state.paths, state.leaves, is_variable)
+        return cls(Structure(graphdef), paths, slots, is_variable)
 
     def values(self) -> list[Any]:
         slots = zip(self.slots, self.is_variable, strict=True)
         return [slot.get_raw_value() if is_variable else slot for slot, is_variable in slots]
-
-
-def mark_traced_attributes(objects: Any) -> None:
-    """NNX takes an array assigned to a new attribute as data, but a traced one as static."""
-    for _, node in nnx.iter_graph(objects, graph=True):
-        if isinstance(node, nnx.Pytree) and node._pytree__is_pytree:
-            for name, value in list(vars(node).items()):
-                if isinstance(value, jax.core.Tracer) and not node._pytree__nodes.get(name):
-                    setattr(node, name, nnx.data(value))
 
 
 def rebuild(graphdef: Any, values: list[Any], objects: Sequence[Any]) -> tuple[Any, ...]:
@@ -150,6 +142,8 @@ class FlatteningCache:
         self._entries: dict[tuple[Any, ...], tuple[FlatObjects, _Snapshot, list[Any]]] = {}
 
     def flatten(self, objects: Sequence[Any]) -> FlatObjects:
+        # nnx.cached_partial leaves a cache of its own here, and checks that the callee takes it.
+        graphlib.GRAPH_CONTEXT.tmp_static_cache = None
         key = tuple((id(root), type(root)) for root in objects)
         entry = self._entries.get(key)
         if entry is not None and entry[1].holds():

@@ -12,6 +12,7 @@ from flax.nnx import graphlib
 from jax.sharding import Mesh
 
 from autoshard.capture import compat
+from autoshard.capture.abstract_arrays import mark_as_data
 from autoshard.capture.arguments import (
     Arguments,
     ArrayType,
@@ -23,7 +24,7 @@ from autoshard.capture.arguments import (
 from autoshard.capture.carried import find_carried
 from autoshard.capture.jaxprs import GraphBuilder
 from autoshard.capture.naming import describe_inputs, describe_outputs, with_linen_owners
-from autoshard.capture.nnx_objects import FlatObjects, mark_traced_attributes, rebuild
+from autoshard.capture.nnx_objects import FlatObjects, rebuild
 from autoshard.capture.scopes import module_scopes, remove_tags
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph
@@ -89,6 +90,11 @@ class Captured:
     result: Result
     jaxpr: Any
     definition: Definition
+
+    def returns_input(self, position: int, index: int) -> bool:
+        """Whether an output is an input as it came, with no custom derivative in between."""
+        jaxpr, _ = compat.opened(self.jaxpr)
+        return index < len(jaxpr.invars) and jaxpr.outvars[position] is jaxpr.invars[index]
 
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
         """Runs the step as it was traced, on values for the graph's inputs."""
@@ -187,7 +193,7 @@ def capture(
         linen_classes.update(called)
         outline, is_object, plain, returned = separate(result)
         remove_tags((objects, tuple(returned)))
-        mark_traced_attributes((objects, tuple(returned)))
+        mark_as_data((objects, tuple(returned)))
         after = FlatObjects.of(
             objects, returned, ref_outer_index=graphlib.RefMap.from_indexmap(created)
         )

@@ -1,6 +1,7 @@
 """Programs in SSA form. Values and operations compare by identity and are never mutated."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -101,3 +102,33 @@ def cast(value: Value, dtype: Any, origin: Origin) -> Op:
     return Op(
         "convert_element_type", (value,), (result,), origin=origin, run=lambda x: x.astype(dtype)
     )
+
+
+def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
+    """Makes every use of a key a use of its replacement."""
+
+    def replaced(values: tuple[Value, ...]) -> tuple[Value, ...]:
+        return tuple([replacements.get(value, value) for value in values])
+
+    ops = tuple(op.rewired(replaced(op.inputs)) for op in graph.ops)
+    return Graph(graph.inputs, ops, replaced(graph.outputs))
+
+
+def in_running_order(graph: Graph) -> Graph:
+    """Puts off each operation that stands before one of its operands, by no more than needed."""
+    missing = {value for op in graph.ops for value in op.outputs}
+    waiting: dict[Value, list[Op]] = defaultdict(list)
+    ordered = []
+    for next_op in graph.ops:
+        pending = [next_op]
+        while pending:
+            op = pending.pop()
+            if (operand := next((v for v in op.inputs if v in missing), None)) is not None:
+                waiting[operand].append(op)
+                continue
+            ordered.append(op)
+            missing.difference_update(op.outputs)
+            pending += reversed([user for value in op.outputs for user in waiting.pop(value, ())])
+    if waiting:
+        raise AssertionError("operations depend on each other in a cycle")
+    return Graph(graph.inputs, tuple(ordered), graph.outputs)

@@ -72,6 +72,8 @@ def covers(pattern: str, path: str) -> bool:
 
 def covered_leaves(pattern: str, leaves: dict[int, Leaf]) -> list[int]:
     """A pattern that starts with an argument's name looks there; any other, in every model."""
+    if not pattern:
+        return []
     argument = pattern.partition(".")[0]
     by_name = [
         i for i, leaf in leaves.items() if leaf.argument == argument and covers(pattern, leaf.name)

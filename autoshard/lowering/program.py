@@ -99,5 +99,5 @@ class Program:
                 self._input_types, self.input_shardings, strict=True
             )
         ]
-        with jax.set_mesh(self._mesh):
+        with jax.set_mesh(self._mesh), jax.disable_jit(False):
             return jitted.lower(*inputs).compile(self._compiler_options())

@@ -146,6 +146,8 @@ class Annotations:
             for i, w in weights.items()
             if (found := self._weight_dims.candidates(w, style))
         }
+        inner = self._weight_dims.inner_factors([weights[i] for i in dims], style)
+        dims = {i: found for i, found in dims.items() if weights[i] not in inner}
         if not dims:
             dims = self._conventional_dims(weights, style)
         if not dims:

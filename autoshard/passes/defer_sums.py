@@ -53,13 +53,11 @@ class _AxisSums:
         node, index = uses[0]
         if not any(index in group for group in node.rule.linear):
             return None
-        result, group = node.results[0], self._group(node, index)
-        taken = (
-            sum(node.operands[i].nbytes for i in group)
-            if node.op and node.op.name in ("concatenate", "stack")
-            else value.nbytes
-        )
-        if result.dtype != value.dtype or (result.nbytes > taken and node.kind is not Kind.STACKED):
+        result, name = node.results[0], node.op.name if node.op else ""
+        joined = node.operands if name in ("concatenate", "stack") else [value]
+        grows = math.prod(result.shape) > sum(math.prod(part.shape) for part in joined)
+        changes_dtype = result.dtype != value.dtype and name != "convert_element_type"
+        if changes_dtype or (grows and node.kind is not Kind.STACKED):
             return None
         if self._factor(node) is None:
             return node, index
@@ -92,8 +90,11 @@ class _AxisSums:
 
     def _follow(self, value: Value) -> None:
         """Notes how far a partial sum could travel."""
+        dtype = value.dtype
         while (use := self._only_linear_use(value)) is not None:
             node, index = use
+            if node.kind is Kind.STACKED and value.dtype != dtype:
+                return  # The sum was widened, and would only send more for leaving the loop.
             if node.kind is Kind.CARRY:
                 chain = self._accumulation(node) if index == 1 else None
                 if chain is None:

@@ -67,7 +67,8 @@ class _Partitioner:
         local = op.rewired(inputs, tuple(map(self._local, op.outputs, made)), regions)
         if (rule := layout.rules.get(op)) is not None and rule.local is not None:
             local.run = functools.partial(rule.local, LocalView(op, needed, made, layout.sizes))
-        outputs = self._emit(local, (op.name, inputs, tuple(op.params.values()), needed, made))
+        params = tuple([item for item in op.params.items() if item[1] is not None])
+        outputs = self._emit(local, (op.name, inputs, params, needed, made))
         self._define(op.outputs, outputs)
         if op.name == "broadcast_in_dim" and self._is_zero(inputs[0]):
             self._zeros.update(outputs)

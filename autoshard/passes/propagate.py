@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from autoshard.ir.graph import Value
 from autoshard.ir.placement import AxisSizes, Constraint
 from autoshard.passes.flow import Flow, Kind, Node
+from autoshard.passes.noise import noise_batches
 from autoshard.passes.options import Options, constrained_dims, find_options
 from autoshard.rules.rule import Rule, Split
 
@@ -64,10 +65,14 @@ class AxisPropagation:
         self._follows_batch = self._follows_storage = False
         self.split_dim: dict[Value, int] = {}
 
-    def spread_batch(self, batch: Collection[Node]) -> None:
+    def spread_batch(self, batch: Collection[Node], noise: Collection[Node]) -> None:
         """Goes first, so that weights stored on this axis come to the examples, not the reverse."""
         self._follows_batch = True
         self._spread([node for node in batch if node in self._options])
+        for node in noise:
+            if node not in self._decided:
+                self._decide(node, self._options[node].result_factors[0][0])
+                self._spread(())
         self._follows_batch = False
 
     def spread_annotations(self) -> None:
@@ -154,13 +159,27 @@ class AxisPropagation:
                 node, self._options[node].result_factors[0][0] if node.results[0].shape else None
             )
             return
+        if node.op is not None and node.op.name == "reshape":
+            self._regain_after_reshape(node, lost)
+            return
         self._decide(node, None)
         rank = max(len(value.shape) for value in node.operands)
         for value in node.results:
-            if len(value.shape) >= max(rank, 2):
-                dims = range(lost, min(lost + 1 + len(value.shape) - rank, len(value.shape)))
-                if even := [dim for dim in dims if value.shape[dim] % self._devices == 0]:
-                    self.split_dim[value] = even[0]
+            keeps_rows = len(value.shape) >= max(rank, 2)
+            if keeps_rows and value.shape[lost] % self._devices == 0:
+                self.split_dim[value] = lost
+
+    def _regain_after_reshape(self, node: Node, lost: int) -> None:
+        """Takes a dimension that the batch's was merged into or cut into, if one divides."""
+        (operand,), (result,) = node.operands, node.results
+        start, end = math.prod(operand.shape[:lost]), math.prod(operand.shape[: lost + 1])
+        for dim, length in enumerate(result.shape):
+            before = math.prod(result.shape[:dim])
+            if before < end and before * length > start and length % self._devices == 0:
+                self._decide(node, self._options[node].result_factors[0][dim])
+                self.split_dim[result] = dim
+                return
+        self._decide(node, None)
 
     def _sweep_backward(self) -> None:
         # Beside what decided nodes need whole, an open node blocks what it could not pass on.
@@ -229,13 +248,14 @@ def propagate(
     """Each node's split. Batch axes go first; on `storage_axes`, only the batch spreads."""
     splits = initial_splits(flow, constraints)
     order = axis_order(constraints, batch_axes, sizes)
+    noise = noise_batches(flow, next(iter(batch)).results[0].shape[0]) if batch else []
     named = {
         axis for constraint in constraints.values() for axes in constraint.dims for axis in axes
     }
     for axis in sorted(named, key=lambda axis: (axis not in batch_axes, order.index(axis))):
         propagation = AxisPropagation(flow, splits, constraints, axis, order, sizes)
         if axis in batch_axes:
-            propagation.spread_batch(batch)
+            propagation.spread_batch(batch, noise)
         if axis not in storage_axes:
             propagation.spread_annotations()
     return splits

@@ -5,9 +5,10 @@ window in front, or stacked by layer or expert.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from autoshard.ir.graph import Value
+from autoshard.ir.origin import Phase
 from autoshard.passes.flow import Flow, Kind, Node
 
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
@@ -73,6 +74,16 @@ class WeightDims:
         uses = [(*use, factors) for use, factors in meetings.items() if len(factors) > 1]
         return min(uses, key=lambda use: self._order[use[0]], default=None)
 
+    def inner_factors(self, weights: Collection[Value], style: str) -> set[Value]:
+        """Of a chain of products, as in LoRA's `x @ a @ b`, the weights on the rank's side."""
+        products = {use[0]: weight for weight in weights if (use := self._first_product(weight))}
+        return {
+            products[user] if style == "row" else weight
+            for product, weight in products.items()
+            for user, _ in self._flow.consumers.get(product.results[0], ())
+            if user in products
+        }
+
     def stacks_experts(self, weight: Value) -> bool:
         """Whether the weight is a stack of matrices, each applied to rows of its own."""
         if len(weight.shape) < 3 or (use := self._first_product(weight)) is None:
@@ -90,12 +101,14 @@ class WeightDims:
         rule, other = node.rule, 1 - index
         factors = {dim: factor for dim, factor in met.items() if factor is not None}
         is_table = _looks_up(node, index) or self._is_one_hot(node.operands[other])
-        if style == "row" or (style == "vocab" and is_table):
-            return [dim for dim, factor in factors.items() if factor in rule.reductions]
         shared = {factor for factors in rule.operands[other] for factor in factors}
-        outputs = [
-            dim for dim, f in factors.items() if f not in shared and f not in rule.reductions
-        ]
+        inputs = [dim for dim, factor in factors.items() if factor in rule.reductions]
+        outputs = [dim for dim, f in factors.items() if f not in shared and dim not in inputs]
+        if node.op is not None and node.op.origin.phase is Phase.BACKWARD:
+            # The forward product was dead, and this one maps outputs back to inputs.
+            return outputs if style == "row" else inputs
+        if style == "row" or (style == "vocab" and is_table):
+            return inputs
         if len(outputs) > 1:
             outputs.sort(key=lambda dim: self._is_cut_soon(node, factors[dim]))
         return outputs

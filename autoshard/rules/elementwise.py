@@ -10,7 +10,7 @@ from autoshard.rules.rule import LocalView, Rule, along, jointly, over_leading
 
 _NONLINEAR = """
     abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
-    bessel_i1e cbrt ceil clamp clz complex conj convert_element_type cos cosh cospi device_put
+    bessel_i1e cbrt ceil clamp clz complex conj cos cosh cospi device_put
     digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
     igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic
     lt lt_to max min mulhi ne nextafter not one_minus_square or philox2x32 philox4x32 polygamma
@@ -44,6 +44,15 @@ def _product(op: Op) -> Rule:
 def _quotient(op: Op) -> Rule:
     rounds = not jnp.issubdtype(op.outputs[0].dtype, jnp.inexact)
     return along(op, linear=() if rounds else ((0,),))
+
+
+@rule_for("convert_element_type")
+def _convert(op: Op) -> Rule:
+    """A conversion that rounds nothing is linear."""
+    before, after = op.inputs[0].dtype, op.outputs[0].dtype
+    are_floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (before, after))
+    is_exact = before == after or (are_floats and after.itemsize >= max(4, before.itemsize))
+    return along(op, linear=((0,),) if is_exact else ())
 
 
 @rule_for("bitcast_convert_type")

@@ -15,6 +15,9 @@ from autoshard.rules.rule import LocalView, Rule, along, over_leading
 
 _THREEFRY_KEY = "key<fry>"
 
+WHOLE_STREAM = "whole stream"
+"""The `facts` of a random operation that was traced with jax_threefry_partitionable off."""
+
 
 @rule_for("constant")
 def _constant(op: Op) -> Rule:
@@ -83,20 +86,21 @@ def _unless_other_generator(op: Op, rule: Rule) -> Rule:
 
 @rule_for("random_bits")
 def _random_bits(op: Op) -> Rule:
-    if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
+    if op.facts == WHOLE_STREAM:
         return falling_back(op, "jax_threefry_partitionable is off")
     if len(op.outputs) > 1:
         return falling_back(op, "several streams of random bits are generated whole")
     return _unless_other_generator(op, along(op, local=_local_bits))
 
 
-@rule_for("random_split")
-def _random_split(op: Op) -> Rule:
+@rule_for("random_split", "random_gamma")
+def _from_each_key(op: Op) -> Rule:
+    """Only the keys' own dimensions split: each key is spread over the whole of the rest."""
     return _unless_other_generator(op, over_leading(op, len(op.inputs[0].shape)))
 
 
-@rule_for("random_fold_in", "random_gamma")
-def _for_each_key(op: Op) -> Rule:
+@rule_for("random_fold_in")
+def _fold_in(op: Op) -> Rule:
     return _unless_other_generator(op, along(op))
 
 

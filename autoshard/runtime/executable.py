@@ -18,7 +18,7 @@ from autoshard.runtime.placing import place
 
 
 class Executable:
-    """State that the step leaves alone bypasses the program: it is neither copied nor donated."""
+    """NNX or donated state that the step leaves alone bypasses the program, and is not copied."""
 
     def __init__(
         self,
@@ -31,14 +31,15 @@ class Executable:
     ) -> None:
         self.captured, self.partitioned = captured, partitioned
         self._mesh, self._lowering, self._template = mesh, lowering, Template.of(arguments)
-        graph = partitioned.whole
+        graph, donated = partitioned.whole, frozenset(donated)
         self._unchanged = {
             position: index
             for position, index in captured.carried.items()
-            if graph.outputs[position] is graph.inputs[index]
+            if captured.returns_input(position, index)
+            and (captured.result.leaves[position].argument or index in donated)
         }
         self._returned = [i for i in range(len(graph.outputs)) if i not in self._unchanged]
-        self._donated = frozenset(donated).difference(self._unchanged.values())
+        self._donated = donated.difference(self._unchanged.values())
         self._names = [leaf.name for leaf in captured.leaves]
         constants: list[ArrayType] = [
             (a.shape, a.dtype, a.weak_type) for a in map(jax.typeof, captured.constants)
@@ -93,7 +94,8 @@ class Executable:
             [*leaves, *self._constants], self.program.input_shardings, self._names, self._donated
         )
         self._constants = inputs[len(leaves) :]
-        return self._all_outputs(inputs, compiled(*inputs))
+        with jax.disable_jit(False):
+            return self._all_outputs(inputs, compiled(*inputs))
 
     def inline(self, leaves: Sequence[Any]) -> list[Any]:
         """Runs the program inside the caller's trace.

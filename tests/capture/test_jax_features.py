@@ -193,3 +193,22 @@ def test_refs_are_refused():
 def test_a_pmean_left_from_pmap(axis):
     with pytest.raises(ash.ShardingError, match=r"test_jax_features.py:\d+.*remove the collective"):
         ash.parallelize(dp8(), DP)(lambda x: lax.pmean(x.sum(), axis))(X)
+
+
+def test_settings_inside_the_step_are_kept_or_refused():
+    def legacy_noise(key, batch):
+        with jax.threefry_partitionable(False):
+            return batch + jax.random.normal(jax.random.split(key)[1], batch.shape)
+
+    with jax.threefry_partitionable(False):
+        expected = legacy_noise(jax.random.key(0), X)
+    assert_same(ash.parallelize(dp8(), DP)(legacy_noise)(jax.random.key(0), X), expected)
+
+    def wide_sum(batch):
+        with jax.enable_x64():
+            return batch.astype("float64").sum().astype("float32")
+
+    with pytest.raises(ash.ShardingError, match="64-bit"):
+        ash.parallelize(dp8(), DP)(wide_sum)(X)
+    with jax.enable_x64():
+        check(wide_sum, X)

@@ -200,3 +200,20 @@ def test_ref_and_hijax_variables_are_refused(kind):
     model.up.bias = nnx.Param(jnp.ones(32), **{kind: True})
     with pytest.raises(ash.ShardingError, match=r"up\.bias is a Ref or a hijax"):
         ash.parallelize(dp8(), DP)(forward)(model, X)
+
+
+def test_cached_partial():
+    state, expected, batch = state_maker()(), state_maker()(), regression_batch()
+    step = nnx.cached_partial(ash.parallelize(dp8(), DP)(train_step), *state)
+    for _ in range(2):
+        assert_same(step(batch), train_step(*expected, batch))
+
+
+def test_lora_is_not_split_on_its_rank():
+    class Adapted(MLP):
+        def __init__(self, rngs):
+            self.up = nnx.LoRALinear(8, 32, lora_rank=2, rngs=rngs)
+            self.down = nnx.LoRALinear(32, 8, lora_rank=2, rngs=rngs)
+
+    step, args = check_training(ash.parallelize(dp2_tp4(), DP, MEGATRON), state_maker(Adapted))
+    assert {collective.kind for collective in step.plan(*args).collectives} == {"all-reduce"}

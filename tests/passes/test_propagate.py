@@ -183,3 +183,36 @@ def test_output_features_are_found_from_the_product(shape, apply, spec):
         apply, normal(*shape), normal(4, 8), strategies=(DP, ash.TensorParallel("tp", column="w"))
     )
     assert plan.placements["w"].spec == spec
+
+
+def test_a_weight_cast_in_a_loop_is_reduced_once():
+    def loss(w, xs):
+        def advance(h, x):
+            return jnp.tanh(h @ w.astype(h.dtype) + x), None
+
+        return lax.scan(advance, xs[:, 0], xs.swapaxes(0, 1))[0].astype(w.dtype).sum()
+
+    step = ash.parallelize(dp8(), DP)(jax.grad(loss))
+    plan = step.plan(normal(16, 16), normal(8, 20, 16).astype(jnp.bfloat16))
+    assert compiled_traffic(plan)["all-reduce"].count == 1
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda batch: batch.swapaxes(0, 1).reshape(-1, 4),
+        lambda batch: jax.random.normal(jax.random.key(0), (16, 5, 4)),
+    ],
+    ids=["time-major", "noise"],
+)
+def test_rows_that_are_not_the_batchs_own_are_split_too(rows):
+    gradient = jax.grad(lambda w, batch: jnp.tanh(rows(batch) @ w).mean())
+    plan = check(gradient, normal(4, 512), normal(16, 5, 4), mesh=dp8())
+    assert largest_buffer(plan.compile()[0]) <= 80 * 512 // 8
+
+
+def test_features_are_found_when_the_forward_product_is_dead():
+    gradient = jax.grad(lambda p, x: (jnp.tanh(x @ p["up"]) @ p["down"]).sum())
+    params = {"up": normal(8, 16), "down": normal(16, 8)}
+    plan = check(gradient, params, normal(4, 8), strategies=(DP, MEGATRON))
+    assert plan.placements["p.down"].spec == P("tp", None)

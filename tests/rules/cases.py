@@ -204,6 +204,18 @@ CASES = {
         ),
         KEY,
     ),
+    "gamma": (
+        keyed(lambda k, a: (jax.random.gamma(k, a), jax.random.beta(k, 0.4, 0.4, (8,)))),
+        KEY,
+        1 + X[:, 0] ** 2,
+    ),
+    "searching": (
+        lambda x: (
+            jnp.searchsorted(jnp.arange(4.0), x),
+            jnp.interp(x, jnp.arange(4.0), x[0, :, 0]),
+        ),
+        X,
+    ),
     "scan": (with_gradient(recurrence), normal(12, 12), X),
     "while": (halve_until_small, X),
     "a while for each row": (jax.vmap(halve_until_small), X),

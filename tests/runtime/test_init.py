@@ -9,7 +9,9 @@ from autoshard.lowering.program import Program
 from tests.support import (
     DP,
     MEGATRON,
+    MLP,
     assert_same,
+    check_training,
     dp2_tp4,
     largest_buffer,
     normal,
@@ -81,3 +83,32 @@ def test_make_state_must_be_a_function_that_returns_a_tuple():
         column_step().init(lambda: jnp.zeros((512, 8)), X)
     with pytest.raises(ash.ShardingError, match="uncalled"):
         column_step().init((jnp.zeros((512, 8)),), X)
+
+
+class WithTables(MLP):
+    def __init__(self, rngs):
+        super().__init__(rngs)
+        self.bare = jnp.arange(8.0)
+        self.pair = nnx.data((jnp.ones(8), {"sin": jnp.sin(self.bare)}))
+
+    def __call__(self, x):
+        return super().__call__(x * self.pair[0] + self.pair[1]["sin"]) - self.bare / 8
+
+
+def test_arrays_outside_variables_can_be_initialised_and_planned():
+    decorator = ash.parallelize(dp2_tp4(), DP, MEGATRON)
+    step, args = check_training(decorator, state_maker(WithTables))
+    abstract = decorator(train_step).plan(*nnx.eval_shape(state_maker(WithTables)), args[-1])
+    assert abstract.placements == step.plan(*args).placements
+
+
+def test_a_static_leading_argument():
+    step = ash.parallelize(dp2_tp4(), DP, static_argnums=0)(lambda act, w, x: act(x @ w))
+    act, w = step.init(lambda: (jnp.sin, jnp.ones((512, 2))), X)
+    assert act is jnp.sin
+    assert w.shape == (512, 2)
+
+
+def test_a_constructor_that_reads_a_traced_value():
+    with pytest.raises(ash.ShardingError, match="NumPy"):
+        column_step().init(lambda: (float(jnp.ones(2).sum()),), X)

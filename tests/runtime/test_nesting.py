@@ -74,3 +74,8 @@ def test_many_calls_in_flight_finish():
     state = step.init(state_maker(), batch)
     losses = [step(*state, batch) for _ in range(300)]
     assert losses[-1] < losses[0]
+
+
+def test_a_stopped_input_that_is_returned_stays_stopped():
+    stopped = decorator(lambda w, x: lax.stop_gradient(w))
+    assert not jax.grad(lambda w: stopped(w, XS[0]).sum())(W).any()

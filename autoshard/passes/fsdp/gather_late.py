@@ -74,7 +74,7 @@ class _Gatherer:
         return bool(op.outputs) and op.outputs[0] in self._sources
 
     def _find_visits(self) -> tuple[list[_Visit], dict[tuple[int, Op], _Visit]]:
-        """A unit stays whole across a gap only if what is gathered in the gap is smaller than it."""
+        """A unit stays whole across a gap only if what is used in the gap is smaller than it."""
         sizes: dict[str, int] = defaultdict(int)
         for gather, owner in self._owners.items():
             sizes[owner.unit] += gather.outputs[0].nbytes

@@ -4,11 +4,13 @@ The partitioner leaves each reduction just before its first use, in the update. 
 parameters at stages 1 and 2 are grouped in the same way.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from autoshard.ir.collectives import Move
-from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.graph import Graph, Op, Value, in_running_order, substitute
+from autoshard.ir.origin import Phase
 from autoshard.passes.fsdp.buckets import Bucketing, Member
 from autoshard.passes.fsdp.storage import Sharding
 from autoshard.passes.reasons import Change
@@ -20,58 +22,70 @@ _REASONS = {
 }
 
 
-def _in_time(members: Sequence[tuple[int, int]]) -> Iterator[tuple[int, list[int]]]:
-    """Groups (ready, due) positions so that each group is ready before any member is due."""
-    group: list[int] = []
-    last = 0
-    for ready, due in sorted(members):
-        if group and ready >= min(group):
+def _in_time(members: Sequence[tuple[int, int, Op]]) -> Iterator[tuple[int, list[Op]]]:
+    """Groups (ready, due, collective) so that each group is ready before any member is due."""
+    group: list[Op] = []
+    last, first_due = 0, math.inf
+    for ready, due, op in sorted(members, key=lambda member: member[0]):
+        if ready >= first_due:
             yield last, group
-            group = []
-        group.append(due)
-        last = ready
+            group, first_due = [], math.inf
+        group.append(op)
+        last, first_due = ready, min(first_due, due)
     yield last, group
+
+
+def _due_positions(graph: Graph, kind: Move) -> dict[Value, int]:
+    """When each value is first needed. Small steps of the backward pass, like the transpose of a
+    gradient, can wait for their operands and so do not count.
+    """
+    due: dict[Value, int] = defaultdict(lambda: len(graph.ops))
+    for position, op in reversed(list(enumerate(graph.ops))):
+        is_small = not (op.regions or op.effectful or op.name in ("dot_general", kind))
+        can_wait = is_small and op.origin.phase is Phase.BACKWARD
+        needed = min(due[value] for value in op.outputs) if can_wait else position
+        for value in op.inputs:
+            due[value] = min(due[value], needed)
+    return due
 
 
 def _regroup(
     graph: Graph, kind: Move, sharding: Sharding, bucketing: Bucketing, axes: set[str]
 ) -> Graph:
-    made_at = {value: position for position, op in enumerate(graph.ops) for value in op.outputs}
-    by_unit = defaultdict(list)
-    for position, op in enumerate(graph.ops):
+    def unit_of(op: Op) -> str | None:
         if (
             op.name != kind
             or not isinstance(op.facts, Change)
-            or op.params.get("reduction", "sum") != "sum"
+            or op.facts.value in sharding.weights
         ):
-            continue
-        value = op.facts.value
-        if (
-            value in sharding.updates
-            and value not in sharding.weights
-            and axes.intersection(op.params["axes"])
-        ):
-            by_unit[sharding.updates[value].unit].append((made_at.get(op.inputs[0], -1), position))
+            return None
+        owner = sharding.updates.get(op.facts.value)
+        is_ours = op.params.get("reduction", "sum") == "sum" and axes.intersection(
+            op.params["axes"]
+        )
+        return owner.unit if owner and is_ours else None
+
+    made_at = {value: position for position, op in enumerate(graph.ops) for value in op.outputs}
+    due, by_unit = _due_positions(graph, kind), defaultdict(list)
+    for op in graph.ops:
+        if unit := unit_of(op):
+            by_unit[unit].append((made_at.get(op.inputs[0], -1), due[op.outputs[0]], op))
     after = defaultdict(list)
     for unit, members in by_unit.items():
         for ready, group in _in_time(members):
-            after[ready].append((unit, [graph.ops[position] for position in group]))
-    moved = {op for groups in after.values() for _, group in groups for op in group}
+            after[ready].append((unit, group))
+    moved = {op for members in by_unit.values() for _, _, op in members}
     ops: list[Op] = []
     renamed: dict[Value, Value] = {}
-
-    def current(values: Sequence[Value]) -> tuple[Value, ...]:
-        return tuple([renamed.get(value, value) for value in values])
-
     for position in range(-1, len(graph.ops)):
-        if position >= 0 and (op := graph.ops[position]) not in moved:
-            ops.append(op.rewired(current(op.inputs)))
+        if position >= 0 and graph.ops[position] not in moved:
+            ops.append(graph.ops[position])
         for unit, group in after.get(position, ()):
-            bucket = [Member(op, *current(op.inputs), trainable=True) for op in group]
+            bucket = [Member(op, op.inputs[0], trainable=True) for op in group]
             written, results = bucketing.write(bucket, unit, _REASONS[kind])
             ops += written
             renamed.update(zip((op.outputs[0] for op in group), results, strict=True))
-    return Graph(graph.inputs, tuple(ops), current(graph.outputs))
+    return in_running_order(substitute(Graph(graph.inputs, tuple(ops), graph.outputs), renamed))
 
 
 def reduce_early(

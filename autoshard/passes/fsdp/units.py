@@ -1,6 +1,6 @@
 """Groups parameters into units, which are gathered and freed together."""
 
-import os
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 
@@ -67,8 +67,9 @@ def find_units(
     }
     if given is None:
         for stack in stacks:
-            shared = os.path.commonprefix([leaves[i].path for i in stack])
-            depths |= dict.fromkeys(stack, len(shared))
+            columns = zip(*(leaves[i].path for i in stack), strict=False)
+            shared = itertools.takewhile(lambda column: len(set(column)) == 1, columns)
+            depths |= dict.fromkeys(stack, len(list(shared)))
     named: dict[int, int] = {}
     for unit in given or ():
         found = {i: max(at) for i, leaf in leaves.items() if (at := _depths_named(unit, leaf))}
