@@ -21,8 +21,8 @@ class ConstrainedEvaluator(Evaluator):
         self._mesh, self._layout = mesh, layout
 
     def _pin(self, x: Any, placement: Placement) -> Any:
-        """JAX has no constraint for a partial sum, so XLA chooses where those are reduced."""
-        if placement.partial or not placement.dims:
+        """A partial sum is pinned as reduced: left open, XLA has been seen to misplace its tiles."""
+        if not placement.dims:
             return x
         return lax.with_sharding_constraint(x, NamedSharding(self._mesh, placement.spec))
 

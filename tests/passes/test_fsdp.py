@@ -171,7 +171,9 @@ def test_stacked_experts_are_a_unit_of_their_own():
     def loss(layers, x):
         for layer in layers:
             x = (
-                jnp.einsum("ebi,eio->bo", jnp.stack([x @ layer["router"]] * 2), layer["experts"])
+                jnp.einsum(
+                    "ebi,eio->ebo", jnp.stack([x @ layer["router"]] * 2), layer["experts"]
+                ).sum(0)
                 / 8
             )
         return x.sum()
