@@ -3,21 +3,35 @@
 from autoshard.api import ParallelStep, parallelize
 from autoshard.capture.primitives import local_map, reshard
 from autoshard.config import load_config
-from autoshard.errors import ShardingError
+from autoshard.errors import CouplingError, ShardingError
 from autoshard.mesh import make_mesh, simulate
 from autoshard.report.plan import Plan
 from autoshard.rules.custom import register_rule
-from autoshard.strategies import FSDP, DataParallel, Place, Replicate, Shard, TensorParallel
+from autoshard.strategies import (
+    FSDP,
+    DataParallel,
+    Microbatch,
+    Pipeline,
+    Place,
+    Replicate,
+    Shard,
+    SplitPoint,
+    TensorParallel,
+)
 
 __all__ = [
     "FSDP",
+    "CouplingError",
     "DataParallel",
+    "Microbatch",
     "ParallelStep",
+    "Pipeline",
     "Place",
     "Plan",
     "Replicate",
     "Shard",
     "ShardingError",
+    "SplitPoint",
     "TensorParallel",
     "load_config",
     "local_map",

@@ -17,15 +17,16 @@ from autoshard.capture.step import capture
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf
-from autoshard.ir.placement import Placement, check_axes
+from autoshard.ir.placement import Placement, check_axes, group_size
 from autoshard.lowering.program import LOWERINGS
 from autoshard.passes.compile import partition_step
+from autoshard.passes.pipeline.options import chunks_for_each_stage
 from autoshard.passes.request import Request, Target
 from autoshard.report.plan import Plan
-from autoshard.runtime.executable import Executable
+from autoshard.runtime.executable import Executable, unchanged_state
 from autoshard.runtime.initialise import initialise
 from autoshard.runtime.storage import Storage
-from autoshard.strategies import FSDP, AxisStrategy, Place, Strategy
+from autoshard.strategies import FSDP, AxisStrategy, Microbatch, Pipeline, Place, Schedule, Strategy
 
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
@@ -133,14 +134,43 @@ class ParallelStep:
         theirs = like._storage.by_name_or_path(leaf, shape) if like else None
         return theirs or self._storage.by_name(leaf, shape)
 
+    def _stage_of(self, leaf: Leaf) -> int | None:
+        like = self._settings.like
+        theirs = like._storage.stage_of(leaf) if like else None
+        return self._storage.stage_of(leaf) if theirs is None else theirs
+
+    def _strategies(self) -> list[Strategy]:
+        """A pipeline that was left to find its own cuts keeps those of an earlier plan."""
+        like = self._settings.like
+        staged = (like._storage.staged if like else None) or self._storage.staged
+        return [
+            dataclasses.replace(s, split=staged.split, chunks=s.chunks or staged.shape.chunks)
+            if staged and isinstance(s, Pipeline) and s.split is None
+            else s
+            for s in self._settings.strategies
+        ]
+
     def _inherited(self) -> Sequence[Strategy]:
-        """Until the other step has a plan, its annotations stand in for its placements."""
+        """How the other step stores its state and, until it has a plan, its annotations too."""
         if (like := self._settings.like) is None:
             return ()
-        theirs = [*like._settings.strategies, *like._inherited()]
-        # Its units may name modules that this step is not given.
-        theirs = [dataclasses.replace(s, units=None) if isinstance(s, FSDP) else s for s in theirs]
-        return [s for s in theirs if isinstance(s, FSDP) or not like._storage]
+        inherited: list[Strategy] = []
+        for strategy in (*like._strategies(), *like._inherited()):
+            if isinstance(strategy, FSDP):  # Its units may name modules that this step lacks.
+                inherited.append(dataclasses.replace(strategy, units=None))
+            elif isinstance(strategy, Pipeline):  # This step's batch may divide otherwise.
+                chunks = chunks_for_each_stage(
+                    strategy, group_size(strategy.axes, like._settings.mesh.shape)
+                )
+                schedule: Schedule = "gpipe" if chunks > 1 else "auto"
+                inherited.append(
+                    dataclasses.replace(
+                        strategy, microbatches=None, chunks=chunks, schedule=schedule
+                    )
+                )
+            elif not like._storage:
+                inherited.append(strategy)
+        return inherited
 
     def _build(self, arguments: Arguments) -> Executable:
         settings = self._settings
@@ -151,10 +181,6 @@ class ParallelStep:
         )
         args, kwargs = arguments.dynamic
         names = self._parameters.names_in_call(len(args), kwargs)
-        request = Request(
-            settings.strategies, names, settings.batch, self._stored, self._inherited()
-        )
-        partitioned = partition_step(captured, Target.of(settings.mesh, settings.lowering), request)
         positions = self._donate.among(len(args))
         donated = [
             index
@@ -165,6 +191,23 @@ class ParallelStep:
                 else leaf.position in positions
             )
         ]
+        request = Request(
+            self._strategies(),
+            names,
+            settings.batch,
+            self._stored,
+            self._stage_of,
+            self._inherited(),
+        )
+        if settings.lowering == "jit" and (request.pipeline or request.microbatch):
+            raise ShardingError(
+                "Microbatch and Pipeline cut up the per-device program, so they need "
+                "lowering='shard_map'. Remove lowering='jit'."
+            )
+        target = Target.of(settings.mesh, settings.lowering)
+        partitioned = partition_step(
+            captured, target, request, unchanged_state(captured, set(donated))
+        )
         executable = Executable(
             captured, partitioned, arguments, settings.mesh, settings.lowering, donated
         )
@@ -186,6 +229,11 @@ def _check_strategies(mesh: Mesh, strategies: Sequence[Strategy], lowering: str)
         raise ShardingError(
             "With lowering='jit' XLA writes the reductions, so FSDP's reduce_dtype cannot apply. "
             "Remove one of the two."
+        )
+    if sum(isinstance(strategy, Microbatch | Pipeline) for strategy in strategies) > 1:
+        raise ShardingError(
+            "Give only one Microbatch or Pipeline. A pipeline accumulates gradients itself: set "
+            "its microbatches=."
         )
     roles: dict[str, str] = {}
     for strategy in strategies:

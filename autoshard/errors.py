@@ -8,6 +8,10 @@ class ShardingError(ValueError):
     """A step, mesh, annotation or config that cannot be run as given."""
 
 
+class CouplingError(ShardingError):
+    """Examples affect each other in a way that micro-batches cannot reproduce exactly."""
+
+
 def did_you_mean(given: str, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid spellings, or nothing if there are none."""
     nearest = difflib.get_close_matches(given, list(dict.fromkeys(valid)), n=3, cutoff=0.5)

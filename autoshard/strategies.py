@@ -1,8 +1,9 @@
 """What a user says about a step: frozen descriptions that compose in any order."""
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
@@ -209,3 +210,79 @@ class Place(Strategy):
 
     def __hash__(self) -> int:
         return hash((frozenset(self.placements), frozenset(self.outputs or ())))
+
+
+Coupling = Literal["exact", "local"]
+Schedule = Literal["auto", "gpipe", "1f1b", "interleaved", "zero-bubble"]
+
+
+def _check_choice(given: object, choices: Any, what: str) -> None:
+    if given not in get_args(choices):
+        raise ShardingError(f"{what} must be one of {get_args(choices)}, not {given!r}.")
+
+
+@dataclass(frozen=True)
+class Microbatch(Strategy):
+    """Runs the batch in `count` parts and accumulates their gradients, with the same results.
+
+    Attributes:
+        coupling: "local" gives each micro-batch its own batch statistics, which changes results.
+    """
+
+    count: int
+    _: KW_ONLY
+    coupling: Coupling = "exact"
+
+    def __post_init__(self) -> None:
+        if not _is_count(self.count, 1):
+            raise ShardingError(f"Microbatch's count must be 1 or more, not {self.count!r}.")
+        _check_choice(self.coupling, Coupling, "Microbatch's coupling")
+
+
+class SplitPoint(enum.Enum):
+    """Which side of a module a pipeline is cut on."""
+
+    BEGINNING = enum.auto()
+    END = enum.auto()
+
+
+@dataclass(frozen=True)
+class Pipeline(AxisStrategy):
+    """Cuts the model into stages along `axis`, and runs micro-batches through them.
+
+    Attributes:
+        split: The cuts by path, in order of execution; the path of the layers, to give each chunk
+            as many; or None, to balance FLOPs.
+        microbatches: By default up to four for each stage, as many as divide the batch.
+        chunks: How many parts of the model each stage runs.
+        schedule: "auto" takes 1f1b, interleaved for several chunks, or gpipe for a coupling.
+        coupling: As for `Microbatch`.
+    """
+
+    _: KW_ONLY
+    split: str | Mapping[str, SplitPoint] | None = None
+    microbatches: int | None = None
+    chunks: int | None = None
+    schedule: Schedule = "auto"
+    coupling: Coupling = "exact"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("microbatches", "chunks"):
+            if (given := getattr(self, name)) is not None and not _is_count(given, 1):
+                raise ShardingError(f"Pipeline's {name} must be 1 or more, not {given!r}.")
+        _check_choice(self.schedule, Schedule, "Pipeline's schedule")
+        _check_choice(self.coupling, Coupling, "Pipeline's coupling")
+        if isinstance(self.split, Mapping) and all(
+            isinstance(path, str) and isinstance(point, SplitPoint)
+            for path, point in self.split.items()
+        ):
+            object.__setattr__(self, "split", dict(self.split))
+        elif self.split == "" or not isinstance(self.split, str | None):
+            raise ShardingError(
+                "Pipeline's split must be cuts, as in {'blocks.3': SplitPoint.END}, the layers' "
+                f"path, as in 'blocks', or None, not {self.split!r}."
+            )
+
+    def __hash__(self) -> int:
+        return hash((self.axis, self.microbatches, self.chunks, self.schedule, self.coupling))

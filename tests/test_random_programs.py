@@ -82,6 +82,37 @@ def check_program(seed):
         assert_plan_is_true(plan)
 
 
+def check_staged_program(seed):
+    """Either exact or refused, whatever couples the rows."""
+    rng = random.Random(seed)
+    params = {name: normal(N, N, seed=i) for i, name in enumerate("uvw")}
+    schedule = rng.choice(["auto", "auto", "zero-bubble"])
+    over_time = (
+        ash.Microbatch(2) if seed % 2 else ash.Pipeline("pp", microbatches=2, schedule=schedule)
+    )
+    data = rng.choice([DP, ash.FSDP("dp"), ash.FSDP("dp", stage=1)])
+    placed = ash.Place({rng.choice("uvw"): {"tp": ash.Shard(rng.randrange(2))}})
+    mesh = ash.make_mesh({"pp": 2, "dp": 2, "tp": 2})
+    try:
+        check(
+            random_program(rng),
+            params,
+            normal(N, N, N),
+            mesh=mesh,
+            strategies=(data, placed, over_time),
+        )
+    except ash.ShardingError as error:
+        if not isinstance(error, ash.CouplingError) and "too few" not in str(error):
+            raise
+        return False
+    return True
+
+
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.slow)])
+def test_random_programs_in_microbatches(seeds):
+    assert sum(map(check_staged_program, seeds)) >= len(seeds) / 4
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_program_equals_one_device(seed):
     check_program(seed)

@@ -38,7 +38,7 @@ def check_workload(name, mesh, *strategies, lowering="shard_map"):
     assert got.keys() == wanted.keys()
     for path in wanted:
         np.testing.assert_allclose(got[path], wanted[path], rtol=1e-4, atol=1e-5, err_msg=path)
-    if lowering == "shard_map":
+    if lowering == "shard_map" and not plan.pipeline:
         assert_plan_is_true(plan)
     return plan
 
@@ -91,3 +91,73 @@ QUICK = {"llama": (2, "tensor"), "gpt": (3, "jit"), "moe": ("hybrid",), "vlm": (
 )
 def test_fsdp(name, layout):
     check_fsdp(name, layout)
+
+
+def staged(name, layout, schedule):
+    if layout == "microbatch":
+        return dp2_tp4(), ash.FSDP("dp"), tensor_parallel(name), ash.Microbatch(2)
+    stages = 4 if layout == "pp4" else 2
+    split = "blocks" if name != "vlm" else None
+    if layout == "pp4" and schedule != "interleaved" and workload(name).split_after:
+        split = dict.fromkeys(workload(name).split_after, ash.SplitPoint.END)
+    elif layout == "pp4" and schedule == "interleaved":
+        split = dict.fromkeys(
+            [f"blocks.{i}.{part}" for i in range(4) for part in ("attn", "mlp")][:7],
+            ash.SplitPoint.END,
+        )
+    pipeline = ash.Pipeline("pp", split=split, microbatches=4, schedule=schedule)
+    if layout == "pp4":
+        return ash.make_mesh({"pp": stages}), pipeline
+    return (
+        ash.make_mesh({"dp": 2, "pp": stages, "tp": 2}),
+        pipeline,
+        ash.FSDP("dp"),
+        tensor_parallel(name),
+    )
+
+
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
+STAGED = [
+    *((name, "microbatch", None) for name in ("llama", "gpt", "moe", "vlm")),
+    *(("llama", layout, schedule) for layout in ("pp4", "3d") for schedule in SCHEDULES),
+    *((name, "3d", schedule) for name in ("gpt", "vlm") for schedule in SCHEDULES),
+    *((name, "pp4", "auto") for name in ("gpt", "vlm", "moe")),
+    ("moe", "3d", "gpipe"),
+]
+QUICK_STAGED = {
+    ("llama", "pp4", "zero-bubble"),
+    ("llama", "3d", "1f1b"),
+    ("gpt", "3d", "interleaved"),
+    ("vlm", "pp4", "auto"),
+    ("moe", "pp4", "auto"),
+    ("gpt", "microbatch", None),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "schedule"),
+    [
+        pytest.param(*case, marks=() if case in QUICK_STAGED else pytest.mark.slow)
+        for case in STAGED
+    ],
+)
+def test_microbatches_and_pipelines(name, layout, schedule):
+    plan = check_workload(name, *staged(name, layout, schedule))
+    if schedule == "auto":
+        assert plan.pipeline.schedule == ("gpipe" if name == "moe" else "1f1b")
+    if (name, layout) == ("vlm", "pp4"):
+        assert {timed.task.kind for timed in plan.pipeline.timeline if timed.task.chunk == 0} == {
+            "forward"
+        }
+
+
+def test_batch_norm_is_refused_by_name_and_trains_with_local_statistics():
+    job, mesh = workload("resnet"), ash.make_mesh({"pp": 2})
+    state = job.init()
+    with pytest.raises(
+        ash.CouplingError, match=r"resnet.py:\d+.*BatchNorm 'stem_norm'.*coupling='local'"
+    ):
+        ash.parallelize(mesh, ash.Pipeline("pp"))(job.step).plan(*state, job.batch(0))
+    step = ash.parallelize(mesh, ash.Pipeline("pp", microbatches=2, coupling="local"))(job.step)
+    _, losses = train(job, step, state, 12)
+    assert np.mean(losses[-3:]) < 0.7 * losses[0]

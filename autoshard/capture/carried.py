@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.leaves import Leaf
 
-_NEW_ARRAYS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general", "gather"})
+_NEW_ARRAYS = PRODUCTS | {"gather"}
 
 
 def _is_update_of(output: Value, source: Value, producers: dict[Value, Op]) -> bool:

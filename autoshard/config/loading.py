@@ -16,7 +16,16 @@ from autoshard.config.convert import Must, build, choose, convert, field_names, 
 from autoshard.config.document import Entry, read_document
 from autoshard.config.settings import DataSettings, ModelSettings, TrainingSettings
 from autoshard.errors import ShardingError, did_you_mean
-from autoshard.strategies import FSDP, AxisStrategy, DataParallel, Place, Strategy, TensorParallel
+from autoshard.strategies import (
+    FSDP,
+    AxisStrategy,
+    DataParallel,
+    Microbatch,
+    Pipeline,
+    Place,
+    Strategy,
+    TensorParallel,
+)
 
 # A class listed here can be named in a config, with its fields as keys.
 STRATEGIES: tuple[type[Strategy], ...] = (
@@ -24,6 +33,8 @@ STRATEGIES: tuple[type[Strategy], ...] = (
     FSDP,
     TensorParallel,
     Place,
+    Microbatch,
+    Pipeline,
 )
 
 AxisSize = Annotated[

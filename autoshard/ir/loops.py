@@ -15,7 +15,7 @@ def trip_count(loop: Op, casts: Mapping[Value, Op]) -> int | None:
     Args:
         casts: The conversions in the graph around the loop, by their results.
     """
-    if loop.name == "scan":
+    if "length" in loop.params:
         return int(loop.params["length"])
     (condition, body), constants = loop.regions, loop.params["constants"]
 

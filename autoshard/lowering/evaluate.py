@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
@@ -12,6 +13,7 @@ from autoshard.errors import ShardingError
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.printer import format_type
+from autoshard.ir.time_axis import in_microbatch
 from autoshard.lowering.moves import run_move
 
 
@@ -59,6 +61,8 @@ class Evaluator:
                 return jax.device_put(args[0], op.params["space"])
             case "scan":
                 return self._scan(op, args)
+            case "microbatches":
+                return self._microbatches(op, args)
             case "while":
                 return self._while(op, args)
             case "cond":
@@ -85,6 +89,15 @@ class Evaluator:
             body, args[start : start + count], args[start + count :], **options
         )
         return [*carry, *stacked]
+
+    def _microbatches(self, op: Op, args: list[Any]) -> list[Any]:
+        start = op.params["constants"]
+
+        def body(index: Any, totals: list[Any]) -> list[Any]:
+            with in_microbatch(index):
+                return self(op.regions[0], *args[:start], *totals)
+
+        return lax.fori_loop(np.int32(0), np.int32(op.params["length"]), body, args[start:])
 
     def _while(self, op: Op, args: list[Any]) -> list[Any]:
         start, (condition, body) = op.params["constants"], op.regions

@@ -13,6 +13,7 @@ from jax import lax
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Op
 from autoshard.ir.placement import Axes
+from autoshard.ir.time_axis import TIME, microbatch_index
 
 
 def _as_plain_bits(move: Callable[[Any], Any], x: Any, platform: str) -> Any:
@@ -113,6 +114,14 @@ _COPYING: dict[str, Callable[..., Any]] = {
 
 def run_move(op: Op, x: Any, platform: str) -> Any:
     x = jnp.asarray(x)
+    if op.params["axes"] == (TIME,) and op.name == Move.KEEP_SHARD:
+        dim = op.params["dim"]
+        length = op.outputs[0].shape[dim]
+        return lax.dynamic_slice_in_dim(
+            x, microbatch_index() * length, length, dim, allow_negative_indices=False
+        )
+    if op.params["axes"] == (TIME,) and op.name == Move.KEEP_ON_FIRST:
+        return lax.select(microbatch_index() == 0, x, jnp.zeros_like(x))
     if op.name in _COMPUTING:
         return _COMPUTING[op.name](x, **op.params)
     return _as_plain_bits(lambda bits: _COPYING[op.name](bits, **op.params), x, platform)

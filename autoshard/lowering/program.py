@@ -1,7 +1,7 @@
 """A partitioned step as one JAX program."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -18,11 +18,38 @@ from autoshard.passes.compile import Partitioned
 LOWERINGS = ("shard_map", "jit")
 
 
-def _with_weakness(x: Any, weak: bool) -> Any:
+def with_weakness(x: Any, weak: bool) -> Any:
     """State must keep its exact type, or the next call would compile again."""
     if jax.typeof(x).weak_type == weak:
         return x
     return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak, sharding=None)
+
+
+def compile_for(
+    mesh: Mesh,
+    function: Callable[..., list[Any]],
+    inputs: Sequence[jax.ShapeDtypeStruct],
+    outputs: list[NamedSharding],
+    donated: Collection[int],
+    saves_memory: bool = False,
+) -> jax.stages.Compiled:
+    """With `saves_memory`, a CPU runs operations in the order that needs least, not side by side."""
+
+    def parallel_step(*args: Any) -> list[Any]:
+        return function(*args)
+
+    options: dict[str, Any] = {}
+    if mesh.devices.flat[0].platform == "cpu":
+        # XLA:CPU otherwise drops barriers early, and then merges what they were to keep apart.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+        if saves_memory:
+            options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    shardings = [typed.sharding for typed in inputs]
+    jitted = jax.jit(
+        parallel_step, in_shardings=shardings, out_shardings=outputs, donate_argnums=tuple(donated)
+    )
+    with jax.set_mesh(mesh), jax.disable_jit(False):
+        return jitted.lower(*inputs).compile(options)
 
 
 class Program:
@@ -38,10 +65,11 @@ class Program:
         weak_outputs: Sequence[bool],
         returned: Sequence[int],
         donated: Collection[int] = (),
+        saves_memory: bool = False,
     ) -> None:
         self._partitioned, self._mesh, self._lowering = partitioned, mesh, lowering
         self._input_types, self._weak_outputs = input_types, weak_outputs
-        self._returned, self._donated = returned, donated
+        self._returned, self._donated, self._saves_memory = returned, donated, saves_memory
         self.platform: str = mesh.devices.flat[0].platform
         sharding_of = functools.cache(lambda placement: NamedSharding(mesh, placement.spec))
         self.input_shardings = [sharding_of(p) for p in partitioned.input_placements]
@@ -50,7 +78,7 @@ class Program:
 
     def _evaluate(self, evaluator: Evaluator, graph: Graph, *args: Any) -> list[Any]:
         outputs = evaluator(graph, *args)
-        return [_with_weakness(outputs[i], self._weak_outputs[i]) for i in self._returned]
+        return [with_weakness(outputs[i], self._weak_outputs[i]) for i in self._returned]
 
     def _on_auto_axes(self, *args: Any) -> list[Any]:
         mesh, partitioned = with_auto_axes(self._mesh), self._partitioned
@@ -76,28 +104,24 @@ class Program:
                 self._on_auto_axes, axes=self._mesh.explicit_axes, out_sharding=specs
             )(*args)
 
-    def _compiler_options(self) -> dict[str, Any]:
-        if self.platform != "cpu":
-            return {}
-        # XLA:CPU otherwise drops barriers early, and then merges what they were to keep apart.
-        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
-
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
-        def parallel_step(*args: Any) -> list[Any]:
-            return self.traceable(*args)
-
-        jitted = jax.jit(
-            parallel_step,
-            in_shardings=self.input_shardings,
-            out_shardings=self.output_shardings,
-            donate_argnums=tuple(self._donated),
-        )
-        inputs = [
-            jax.ShapeDtypeStruct(shape, dtype, weak_type=weak, sharding=sharding)
-            for (shape, dtype, weak), sharding in zip(
-                self._input_types, self.input_shardings, strict=True
-            )
+        pairs = zip(self._input_types, self.input_shardings, strict=True)
+        types = [
+            jax.ShapeDtypeStruct(s, dtype, weak_type=weak, sharding=on)
+            for (s, dtype, weak), on in pairs
         ]
-        with jax.set_mesh(self._mesh), jax.disable_jit(False):
-            return jitted.lower(*inputs).compile(self._compiler_options())
+        return compile_for(
+            self._mesh,
+            self.traceable,
+            types,
+            self.output_shardings,
+            self._donated,
+            self._saves_memory,
+        )
+
+    def executables(self) -> list[jax.stages.Compiled]:
+        return [self.compiled]
+
+    def run(self, *inputs: Any) -> list[Any]:
+        return self.compiled(*inputs)

@@ -1,25 +1,33 @@
-"""Runs the passes in order, from a captured step to its per-device program."""
+"""Runs the passes in order, from a captured step to its per-device program or programs."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from autoshard.capture.step import Captured
+from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Graph, Op
 from autoshard.ir.leaves import Role
-from autoshard.ir.placement import AxisSizes, Constraint, Placement
-from autoshard.passes.annotate import Annotations
+from autoshard.ir.placement import AxisSizes, Constraint, Placement, group_size
 from autoshard.passes.defer_sums import defer_sums
 from autoshard.passes.find_batch import find_batch
-from autoshard.passes.flow import Flow, Node, build_flow
+from autoshard.passes.flow import build_flow
 from autoshard.passes.fsdp.buckets import Bucketing, fusion_limit
 from autoshard.passes.fsdp.release import release_weights
 from autoshard.passes.fsdp.schedule import schedule
-from autoshard.passes.fsdp.storage import shard_state
 from autoshard.passes.layout import Layout, lay_out
+from autoshard.passes.microbatch.loops import main_passes, prologue_passes, roll
+from autoshard.passes.microbatch.settle import settle
+from autoshard.passes.microbatch.timeline import Timeline
 from autoshard.passes.partition import partition
+from autoshard.passes.pipeline.branches import open_update_branches
+from autoshard.passes.pipeline.options import chunks_for_each_stage, microbatch_count
+from autoshard.passes.pipeline.stacks import Stacked, cut_stack, find_stack
+from autoshard.passes.pipeline.stages import Shape, Staged, make_stages
+from autoshard.passes.place import Placed, place, with_inner_constraints
 from autoshard.passes.prepare import prepare
 from autoshard.passes.propagate import propagate
+from autoshard.passes.reasons import Change
 from autoshard.passes.request import Request, Target
 from autoshard.passes.track_indices import track_indices
 
@@ -33,6 +41,7 @@ class Partitioned:
         local: The per-device graph, with the same inputs and outputs.
         batch: The inputs that were split as the batch.
         settled: The other inputs that the step reads or that something placed.
+        staged: Under a pipeline, the programs that run in place of `local`.
     """
 
     whole: Graph
@@ -41,6 +50,7 @@ class Partitioned:
     batch: Sequence[int] = ()
     settled: Sequence[int] = ()
     notes: Sequence[str] = ()
+    staged: Staged | None = None
 
     @property
     def input_placements(self) -> list[Placement]:
@@ -51,104 +61,142 @@ class Partitioned:
         return [self.layout.needed[self.whole, i] for i in range(len(self.whole.outputs))]
 
 
-def _with_inner_constraints(flow: Flow, given: Mapping[Node, Constraint]) -> dict[Node, Constraint]:
-    return {**given, **{node: node.constraint for node in flow.nodes if node.constraint}}
-
-
-def _annotate(
-    captured: Captured, flow: Flow, sizes: AxisSizes, request: Request
-) -> tuple[dict[int, Constraint], list[int]]:
-    """The constraint on each input that has one, and the batch's inputs."""
-    leaves, values = captured.leaves, captured.graph.inputs
-    annotations = Annotations(flow, leaves, values, sizes)
-    has_batch = request.batch_axes or request.batch is not None
-    batch = find_batch(leaves, values, request.arguments, request.batch) if has_batch else []
-    annotations.split_batch(batch, request.batch_axes)
-    for strategy in request.strategies:
-        annotations.apply(strategy)
-    for strategy in request.inherited:
-        annotations.apply(strategy, only_what_matches=True)
-    annotations.apply_metadata()
-    given = annotations.constraints
-    for index in set(range(len(leaves))).difference(batch):
-        kept = request.stored(leaves[index], values[index].shape)
-        if kept is not None and (index not in given or _still_fits(given[index], kept, request)):
-            given[index] = Constraint.exactly(kept)
-    return given, batch
-
-
-def _still_fits(annotation: Constraint, kept: Placement, request: Request) -> bool:
-    """FSDP may add its axes to whatever an annotation says."""
-    added = set(request.fsdp.axes if request.fsdp else ()) - set(Placement(annotation.dims).axes)
-    return annotation.is_met_by(
-        Placement(tuple(tuple(a for a in axes if a not in added) for axes in kept.dims))
-    )
-
-
-def partition_step(captured: Captured, target: Target, request: Request) -> Partitioned:
-    """Places and partitions a step."""
-    sizes, fsdp, batch_axes, graph = target.sizes, request.fsdp, request.batch_axes, captured.graph
-    if fsdp and fsdp.stage == 3:
-        weights = {
-            v
-            for v, leaf in zip(graph.inputs, captured.leaves, strict=True)
-            if leaf.role is not Role.STATE
-        }
-        graph = release_weights(graph, weights)
-    graph = prepare(track_indices(graph))
-    flow, _ = build_flow(graph, captured.carried)
-    given, batch = _annotate(captured, flow, sizes, request)
-    constraints = _with_inner_constraints(flow, {flow.nodes[i]: c for i, c in given.items()})
-    splits = propagate(
-        flow,
-        constraints,
-        [flow.nodes[i] for i in batch],
-        batch_axes,
-        sizes,
-        fsdp.axes if fsdp else (),
-    )
-    read = {value for op in graph.ops for value in op.inputs}
-    settled = [
-        i
-        for i, value in enumerate(graph.inputs)
-        if i not in batch and (i in given or value in read)
-    ]
-    if fsdp is None:
-        layout = lay_out(flow, *defer_sums(flow, splits, sizes), sizes)
-        return Partitioned(
-            graph, layout, partition(graph, layout, captured.definition), batch, settled
+def _prepared(captured: Captured, request: Request) -> Graph:
+    graph = captured.graph
+    if request.fsdp and request.fsdp.stage == 3 and not request.pipeline:
+        pairs = zip(graph.inputs, captured.leaves, strict=True)
+        graph = release_weights(
+            graph, {value for value, leaf in pairs if leaf.role is not Role.STATE}
         )
-    splits, sharding = shard_state(
-        flow, splits, constraints, sizes, captured.leaves, fsdp, batch, batch_axes
+    return track_indices(open_update_branches(graph) if request.pipeline else graph)
+
+
+def _with_fsdp_order(graph: Graph, placed: Placed, target: Target, request: Request) -> Graph:
+    if placed.sharding is None or target.lowering != "shard_map":
+        return graph
+    fsdp = placed.sharding.strategy
+    limit = fusion_limit(fsdp.fuse, target.platform, target.processes)
+    return schedule(
+        graph,
+        placed.sharding,
+        Bucketing(target.sizes, limit, fsdp.reduce_dtype),
+        request.batch_axes,
     )
-    layout = lay_out(flow, *defer_sums(flow, splits, sizes), sizes, sharding.weights)
-    sharding.round_gathers(layout)
-    local = partition(graph, layout, captured.definition)
-    if target.lowering == "shard_map":
-        limit = fusion_limit(fsdp.fuse, target.platform, target.processes)
-        local = schedule(local, sharding, Bucketing(sizes, limit, fsdp.reduce_dtype), batch_axes)
-    return Partitioned(graph, layout, local, batch, settled, sharding.notes)
 
 
-def partition_initialiser(
-    captured: Captured, sizes: AxisSizes, wanted: Sequence[Placement]
+def _partition_unstaged(captured: Captured, target: Target, request: Request) -> Partitioned:
+    graph, count = (
+        prepare(_prepared(captured, request)),
+        request.microbatch.count if request.microbatch else 1,
+    )
+    placed = place(graph, captured.leaves, captured.carried, target.sizes, request, count)
+    local, timed = partition(graph, placed.layout, captured.definition)
+    if count > 1:
+        weights = {local.inputs[index] for index in placed.weights}
+        local = settle(local, timed, weights, count, request.has_local_statistics)
+        timeline = Timeline(local, timed, weights)
+        shards = placed.sharding.weights if placed.sharding else ()
+
+        def gathers_weight(op: Op) -> bool:
+            return (
+                op.name == Move.ALL_GATHER
+                and isinstance(op.facts, Change)
+                and op.facts.value in shards
+            )
+
+        local = roll(
+            timeline, [*prologue_passes(timeline), *main_passes(timeline)], count, gathers_weight
+        )
+        passes = (
+            "twice, since the backward pass needs a value of the whole batch"
+            if timeline.couplings
+            else "once"
+        )
+        placed.notes.append(f"The model runs over {count} micro-batches {passes}")
+    local = _with_fsdp_order(local, placed, target, request)
+    return Partitioned(graph, placed.layout, local, placed.batch, placed.settled, placed.notes)
+
+
+def _partition_staged(
+    captured: Captured, target: Target, request: Request, bypassed: Collection[int]
 ) -> Partitioned:
-    """Partitions a function that builds state, backwards from where the step wants that state."""
+    pipeline, leaves = request.pipeline, captured.leaves
+    assert pipeline is not None
+    stages, sizes = (
+        group_size(pipeline.axes, target.sizes),
+        {**target.sizes, **dict.fromkeys(pipeline.axes, 1)},
+    )
+    chunks = chunks_for_each_stage(pipeline, stages)
+    graph = _prepared(captured, request)
+    batch = find_batch(leaves, graph.inputs, request.arguments, request.batch)
+    rows = graph.inputs[batch[0]].shape[0] // group_size(request.batch_axes, sizes)
+    shape = Shape(stages, chunks, microbatch_count(pipeline, stages, chunks, rows or 1))
+    stacked = Stacked.uncut(graph, leaves, captured.carried)
+    if stages * chunks > 1 and (pipeline.split is None or isinstance(pipeline.split, str)):
+        others = [
+            dataclasses.replace(x, role=Role.STATE) if i in batch else x
+            for i, x in enumerate(leaves)
+        ]
+        if stack := find_stack(graph, others, pipeline.split):
+            stacked = cut_stack(graph, leaves, captured.carried, stack, stages, chunks)
+    graph = prepare(stacked.graph)
+    placed = place(
+        graph, stacked.leaves, stacked.carried, sizes, request, shape.microbatches, stacked.inputs
+    )
+    local, timed = partition(graph, placed.layout, captured.definition)
+    weights = {local.inputs[index] for index in placed.weights}
+    local = settle(local, timed, weights, shape.microbatches, request.has_local_statistics)
+    kept_on = {
+        i: stage
+        for i in placed.settled
+        if (stage := request.stage_of(stacked.leaves[i])) is not None
+    }
+    skipped = {part for position in bypassed for part in stacked.outputs[position]}
+    staged = make_stages(local, timed, stacked, placed.weights, pipeline, shape, kept_on, skipped)
+    for program in staged.programs:
+        if program.work is None:
+            program.graph = _with_fsdp_order(program.graph, placed, target, request)
+    return Partitioned(
+        graph,
+        placed.layout,
+        local,
+        placed.batch,
+        placed.settled,
+        [*placed.notes, *staged.notes],
+        staged,
+    )
 
+
+def partition_step(
+    captured: Captured, target: Target, request: Request, bypassed: Collection[int]
+) -> Partitioned:
+    """Places and partitions a step. No program need make the `bypassed` outputs."""
+    if request.pipeline:
+        return _partition_staged(captured, target, request, bypassed)
+    return _partition_unstaged(captured, target, request)
+
+
+def _without_constraints(graph: Graph) -> Graph:
     def unconstrained(op: Op) -> Op:
         if op.name == "constraint":
             return dataclasses.replace(op, params={"constraint": None})
         if op.regions and op.name != "shard_map":
-            return op.rewired(op.inputs, regions=tuple(map(without_constraints, op.regions)))
+            return op.rewired(op.inputs, regions=tuple(map(_without_constraints, op.regions)))
         return op
 
-    # Flax constrains each new parameter by its metadata alone, which `wanted` already refines.
-    def without_constraints(graph: Graph) -> Graph:
-        return Graph(graph.inputs, tuple(map(unconstrained, graph.ops)), graph.outputs)
+    return Graph(graph.inputs, tuple(map(unconstrained, graph.ops)), graph.outputs)
 
-    graph = prepare(track_indices(without_constraints(captured.graph)))
+
+def partition_initialiser(
+    captured: Captured, graph: Graph, sizes: AxisSizes, wanted: Sequence[Placement]
+) -> Partitioned:
+    """Partitions a graph that builds state, backwards from where the step wants that state.
+
+    Flax constrains each new parameter by its metadata alone, which `wanted` already refines.
+    """
+    graph = prepare(track_indices(_without_constraints(graph)))
     flow, outputs = build_flow(graph, {})
     given = {outputs[position]: Constraint.exactly(p) for position, p in enumerate(wanted)}
-    splits = propagate(flow, _with_inner_constraints(flow, given), (), (), sizes)
+    splits = propagate(flow, with_inner_constraints(flow, given), (), (), sizes)
     layout = lay_out(flow, *defer_sums(flow, splits, sizes), sizes)
-    return Partitioned(graph, layout, partition(graph, layout, captured.definition))
+    return Partitioned(graph, layout, partition(graph, layout, captured.definition)[0])

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 from autoshard.ir.graph import Value
 from autoshard.ir.placement import AxisSizes
+from autoshard.ir.time_axis import TIME
 from autoshard.passes.flow import Flow, Kind, Node
 from autoshard.passes.propagate import Splits
 from autoshard.rules.rule import Split
@@ -20,14 +21,16 @@ Deferred = Mapping[Node, Mapping[str, tuple[int, ...]]]
 """For a node and an axis, the operands that it takes as partial sums."""
 
 
-def _without(split: Split, axis: str) -> Split:
+def without_axis(split: Split, axis: str) -> Split:
     return tuple(tuple(other for other in axes if other != axis) for axes in split)
 
 
 class _AxisSums:
-    def __init__(self, flow: Flow, splits: Splits, axis: str, sizes: AxisSizes) -> None:
+    def __init__(
+        self, flow: Flow, splits: Splits, axis: str, sizes: AxisSizes, is_staged: bool
+    ) -> None:
         self._flow, self._splits = flow, splits
-        self._axis, self._sizes = axis, sizes
+        self._axis, self._sizes, self._is_staged = axis, sizes, is_staged
         self._arrivals: dict[Node, set[int]] = defaultdict(set)
 
     def _factor(self, node: Node) -> int | None:
@@ -62,7 +65,7 @@ class _AxisSums:
         if self._factor(node) is None:
             return node, index
         # It was split for the sake of a later use, which can scatter the merged sum as well.
-        unsplit = _without(self._splits[node], self._axis)
+        unsplit = without_axis(self._splits[node], self._axis)
         if node.kind is not Kind.OP or not node.rule.fits(unsplit, self._sizes):
             return None
         return node, index
@@ -93,7 +96,7 @@ class _AxisSums:
         dtype = value.dtype
         while (use := self._only_linear_use(value)) is not None:
             node, index = use
-            if node.kind is Kind.STACKED and value.dtype != dtype:
+            if node.kind is Kind.STACKED and value.dtype != dtype and self._axis != TIME:
                 return  # The sum was widened, and would only send more for leaving the loop.
             if node.kind is Kind.CARRY:
                 chain = self._accumulation(node) if index == 1 else None
@@ -123,7 +126,7 @@ class _AxisSums:
         usable: set[Node] = set()
         for node in self._flow.nodes:
             if self._arrivals.get(node) and node not in sources:
-                if any(map(self._is_split, node.operands)):
+                if any(map(self._is_split, node.operands)) or self._would_wait(node):
                     self._retract(node)
                 else:
                     usable.add(node)
@@ -135,6 +138,15 @@ class _AxisSums:
                 chosen[node] = self._group(node, operands[0])
                 pending += [self._flow.producers[node.operands[i]] for i in operands]
         return chosen
+
+    def _would_wait(self, node: Node) -> bool:
+        """Over time, a sum is not put off past an operand that may need a finished sum itself."""
+        if self._axis != TIME or node.in_region or node.kind is not Kind.OP:
+            return False
+        partial = self._partial_operands(node)
+        return any(
+            value.literal is None for i, value in enumerate(node.operands) if i not in partial
+        )
 
     def _retract(self, node: Node) -> None:
         """The node has a split operand, so no partial sum comes out of it after all."""
@@ -149,16 +161,22 @@ class _AxisSums:
         operands = self._partial_operands(node)
         if not operands:
             return False
+        if self._axis == TIME and node.op is not None and node.op.regions:
+            return True
+        if self._axis == TIME and self._is_staged:
+            return False  # Each stage accumulates its own part of a tied gradient.
         shrinks = math.prod(node.results[0].shape) < math.prod(node.operands[operands[0]].shape)
         return len(operands) > 1 or shrinks or node.kind in (Kind.CARRY, Kind.STACKED)
 
 
-def defer_sums(flow: Flow, splits: Splits, sizes: AxisSizes) -> tuple[Splits, Deferred]:
+def defer_sums(
+    flow: Flow, splits: Splits, sizes: AxisSizes, is_staged: bool = False
+) -> tuple[Splits, Deferred]:
     """The splits, less the axes along which a node now works on partial sums, and those nodes."""
     splits = dict(splits)
     deferred: dict[Node, dict[str, tuple[int, ...]]] = defaultdict(dict)
-    for axis in (axis for axis, size in sizes.items() if size > 1):
-        for node, group in _AxisSums(flow, splits, axis, sizes).choose().items():
+    for axis in (axis for axis, size in sizes.items() if size > 1 or axis == TIME):
+        for node, group in _AxisSums(flow, splits, axis, sizes, is_staged).choose().items():
             deferred[node][axis] = group
-            splits[node] = _without(splits[node], axis)
+            splits[node] = without_axis(splits[node], axis)
     return splits, deferred

@@ -39,6 +39,7 @@ class Node:
     uses: Sequence[Use]
     op: Op | None = None
     constraint: Constraint | None = None
+    in_region: bool = False
 
 
 @functools.lru_cache(maxsize=4096)
@@ -110,6 +111,12 @@ class _FlowBuilder:
                 uses = [(op, i) for i in range(len(op.inputs))]
                 self.flow.nodes.append(Node(Kind.OP, rule, op.inputs, op.outputs, uses, op))
 
+    def _add_region(self, region: Graph) -> None:
+        first = len(self.flow.nodes)
+        self.add(region)
+        for node in self.flow.nodes[first:]:
+            node.in_region = True
+
     def _add_loop(self, op: Op) -> None:
         constants, carried, body = op.params["constants"], op.params["carried"], op.regions[-1]
         for i in range(len(op.inputs)):
@@ -127,7 +134,7 @@ class _FlowBuilder:
             else:
                 self.link(Kind.SLICED, [(op, i)], inside, op)
         for region in op.regions:
-            self.add(region)
+            self._add_region(region)
         if op.name == "while":
             self.link(Kind.LINK, [(op.regions[0], 0)], [], op)
         for i in range(carried, len(op.outputs)):
@@ -138,7 +145,7 @@ class _FlowBuilder:
         for i in range(1, len(op.inputs)):
             self.link(Kind.LINK, [(op, i)], [region.inputs[i - 1] for region in op.regions], op)
         for region in op.regions:
-            self.add(region)
+            self._add_region(region)
         for i, result in enumerate(op.outputs):
             self.link(
                 Kind.LINK, [(region, i) for region in op.regions], [result], op, is_linear=True

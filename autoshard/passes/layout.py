@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autoshard.ir.graph import Op, Value
-from autoshard.ir.placement import AxisSizes, Placement
+from autoshard.ir.placement import Axes, AxisSizes, Placement
+from autoshard.ir.time_axis import TIME
 from autoshard.passes.defer_sums import Deferred
 from autoshard.passes.flow import Flow, Kind, Use
 from autoshard.passes.propagate import Splits
@@ -17,13 +18,19 @@ _SCALAR = Placement(())
 
 @dataclass(frozen=True)
 class Layout:
-    """`travels_as` holds the uses whose value is rounded to a narrower dtype on its way."""
+    """Placements by value and by use.
+
+    Attributes:
+        travels_as: The uses whose value is rounded to a narrower dtype on its way.
+        scattered_early: The axes over which each micro-batch scatters its own part of a sum.
+    """
 
     sizes: AxisSizes
     rules: dict[Op, Rule]
     made: dict[Value, Placement]
     needed: dict[Use, Placement]
     travels_as: dict[Use, Any] = field(default_factory=dict)
+    scattered_early: Axes = ()
 
     def of(self, value: Value) -> Placement:
         return self.made.get(value, _SCALAR)
@@ -57,7 +64,8 @@ def lay_out(
             results = tuple(_also_partial(placement, list(groups)) for placement in results)
         if node.rule.runs_once:
             results = tuple(
-                _also_partial(p, [a for a, size in sizes.items() if size > 1]) for p in results
+                _also_partial(p, [a for a, size in sizes.items() if size > 1 and a != TIME])
+                for p in results
             )
         layout.needed.update(zip(node.uses, operands, strict=True))
         layout.made.update(zip(node.results, results, strict=True))
@@ -71,6 +79,11 @@ def _move_invariants_once(flow: Flow, layout: Layout, exempt: Collection[Value])
         if node.kind is Kind.INVARIANT and node.results[0] not in exempt:
             uses = (use for value in node.results for use in flow.consumers.get(value, ()))
             wanted = [Placement(layout.needed[user.uses[index]].dims) for user, index in uses]
+            wanted = [
+                placement
+                for placement in wanted
+                if TIME in placement.axes or TIME not in layout.of(node.results[0]).axes
+            ]
             if wanted and layout.needed[node.uses[0]] not in wanted:
                 layout.needed[node.uses[0]] = wanted[0]
                 layout.made.update(dict.fromkeys(node.results, wanted[0]))

@@ -2,6 +2,7 @@
 
 import math
 
+from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Value
 from autoshard.passes.flow import Flow, Node
 
@@ -22,7 +23,7 @@ def _feeds_rows(flow: Flow, bits: Value) -> bool:
             factors = node.rule.operands[index][0]
             if node.op is None or not factors or factors[0] in node.rule.reductions:
                 continue
-            if node.op.name in ("dot_general", "conv_general_dilated"):
+            if node.op.name in PRODUCTS:
                 return True
             if all(value in noise or _is_uniform(flow, value) for value in node.operands):
                 kept = zip(node.results, node.rule.results, strict=True)

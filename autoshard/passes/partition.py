@@ -13,6 +13,7 @@ from autoshard.ir.collectives import COLLECTIVES, Move
 from autoshard.ir.graph import Graph, Op, Value, cast, without_dead_ops
 from autoshard.ir.origin import Origin
 from autoshard.ir.placement import Placement
+from autoshard.ir.time_axis import TIME
 from autoshard.passes.layout import Layout
 from autoshard.passes.reasons import Change
 from autoshard.passes.routes import Route, find_route
@@ -31,6 +32,7 @@ class _Partitioner:
         self._producers: dict[Value, Op] = {}
         self._emitted: dict[Hashable, tuple[Value, ...]] = {}
         self._zeros: set[Value] = set()
+        self.timed: set[Value] = set()
 
     def run(self, graph: Graph, owner: Op | None) -> Graph:
         inputs = tuple(self._local(value, self._layout.of(value)) for value in graph.inputs)
@@ -49,6 +51,11 @@ class _Partitioner:
     def _define(self, values: tuple[Value, ...], locals_: tuple[Value, ...]) -> None:
         for value, local in zip(values, locals_, strict=True):
             self._versions[value] = {self._layout.of(value): local}
+            self._note_time(local, self._layout.of(value))
+
+    def _note_time(self, local: Value, placement: Placement) -> None:
+        if TIME in self._layout.sizes and (TIME in placement.partial or TIME in placement.axes):
+            self.timed.add(local)
 
     def _partition(self, op: Op) -> None:
         layout = self._layout
@@ -101,7 +108,7 @@ class _Partitioner:
     def _route(self, value: Value, start: Placement, goal: Placement) -> Route:
         key = value.shape, start, goal
         if key not in self._routes:
-            self._routes[key] = find_route(*key, self._layout.sizes)
+            self._routes[key] = find_route(*key, self._layout.sizes, self._layout.scattered_early)
         return self._routes[key]
 
     def _fetch(self, value: Value, goal: Placement, user: Op | None, index: int) -> Value:
@@ -125,6 +132,7 @@ class _Partitioner:
             if not (move is Move.KEEP_ON_FIRST and self._is_zero(local)):
                 change = Change(value, producer, user, index, now, to, self._layout.rules.get(user))  # type: ignore[arg-type]
                 local = self._move(local, move, params, change)
+                self._note_time(local, to)
             now, versions[to] = to, local
         return local
 
@@ -140,6 +148,10 @@ class _Partitioner:
         return self._emit(op, (move, local, tuple(params.values())))[0]
 
 
-def partition(graph: Graph, layout: Layout, origin: Origin) -> Graph:
-    """Takes and returns shards. Each collective's `facts` is the `Change` that it is part of."""
-    return _Partitioner(layout, {}, origin).run(graph, None)
+def partition(graph: Graph, layout: Layout, origin: Origin) -> tuple[Graph, set[Value]]:
+    """A graph that takes and returns shards, and its values that differ between micro-batches.
+
+    Each collective's `facts` is the `Change` that it is part of.
+    """
+    partitioner = _Partitioner(layout, {}, origin)
+    return partitioner.run(graph, None), partitioner.timed

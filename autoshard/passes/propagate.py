@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from autoshard.ir.graph import Value
 from autoshard.ir.placement import AxisSizes, Constraint
+from autoshard.ir.time_axis import TIME
 from autoshard.passes.flow import Flow, Kind, Node
 from autoshard.passes.noise import noise_batches
 from autoshard.passes.options import Options, constrained_dims, find_options
@@ -253,7 +254,9 @@ def propagate(
         axis for constraint in constraints.values() for axes in constraint.dims for axis in axes
     }
     for axis in sorted(named, key=lambda axis: (axis not in batch_axes, order.index(axis))):
-        propagation = AxisPropagation(flow, splits, constraints, axis, order, sizes)
+        # An annotation speaks of the mesh, not of time. Only a shard_map's shapes are fixed.
+        limits = {n: c for n, c in constraints.items() if axis != TIME or (n.op and n.op.regions)}
+        propagation = AxisPropagation(flow, splits, limits, axis, order, sizes)
         if axis in batch_axes:
             propagation.spread_batch(batch, noise)
         if axis not in storage_axes:

@@ -9,7 +9,7 @@ from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.placement import Axes, AxisSizes, Placement
 from autoshard.passes.find_batch import Selectors
-from autoshard.strategies import FSDP, DataParallel, Strategy
+from autoshard.strategies import FSDP, DataParallel, Microbatch, Pipeline, Strategy
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Request:
     Attributes:
         arguments: The names of the call's arguments, in order.
         stored: Where an earlier plan keeps an input. It stays there unless it is annotated.
+        stage_of: The stage that an earlier plan keeps an input on.
         inherited: The strategies of the step named by `like=`, for the inputs that they match.
     """
 
@@ -39,7 +40,27 @@ class Request:
     arguments: Sequence[str]
     batch: Selectors | None
     stored: Callable[[Leaf, Shape], Placement | None]
+    stage_of: Callable[[Leaf], int | None]
     inherited: Sequence[Strategy] = ()
+
+    @property
+    def pipeline(self) -> Pipeline | None:
+        return next(
+            (s for s in (*self.strategies, *self.inherited) if isinstance(s, Pipeline)), None
+        )
+
+    @property
+    def microbatch(self) -> Microbatch | None:
+        return next((s for s in self.strategies if isinstance(s, Microbatch)), None)
+
+    @property
+    def has_local_statistics(self) -> bool:
+        over_time = self.pipeline or self.microbatch
+        return over_time is not None and over_time.coupling == "local"
+
+    @property
+    def has_batch(self) -> bool:
+        return bool(self.batch_axes or self.pipeline or self.microbatch) or self.batch is not None
 
     @property
     def fsdp(self) -> FSDP | None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from autoshard.ir.collectives import Move, ring_traffic
 from autoshard.ir.graph import Shape
 from autoshard.ir.placement import Axes, AxisSizes, Placement, group_size
+from autoshard.ir.time_axis import TIME
 
 # Of routes that send the same, the one with fewer steps wins.
 _STEP_COST = 1e-6
@@ -70,7 +71,34 @@ def _hops(now: Placement, goal: Placement, sizes: AxisSizes) -> Iterator[Hop]:
         yield Hop(Move.KEEP_ON_FIRST, {"axes": missing}, goal)
 
 
-def find_route(shape: Shape, start: Placement, goal: Placement, sizes: AxisSizes) -> Route:
+def _hops_in_time(
+    now: Placement, goal: Placement, sizes: AxisSizes, scattered_early: Axes
+) -> Iterator[Hop]:
+    """Time takes hops of its own. Sums go over time first, so that devices reduce once a step."""
+    due = set(now.partial).difference(goal.partial)
+    scatters_first = now.reduction == "sum" and due.intersection(scattered_early, goal.axes)
+    if TIME in due and not scatters_first:
+        left = tuple(axis for axis in now.partial if axis != TIME)
+        after = Placement(now.dims, left, now.reduction if left else "sum")
+        yield Hop(Move.ALL_REDUCE, {"axes": (TIME,), "reduction": now.reduction}, after)
+        return
+    for hop in _hops(now, goal, sizes):
+        axes = hop.params["axes"]
+        if hop.move is Move.KEEP_ON_FIRST and TIME in axes:
+            yield Hop(
+                hop.move,
+                {"axes": (TIME,)},
+                now._replace(partial=tuple(sorted((*now.partial, TIME)))),
+            )
+        elif TIME not in axes or (
+            axes == (TIME,) and hop.move in (Move.KEEP_SHARD, Move.ALL_GATHER)
+        ):
+            yield hop
+
+
+def find_route(
+    shape: Shape, start: Placement, goal: Placement, sizes: AxisSizes, scattered_early: Axes = ()
+) -> Route:
     """Dijkstra's search over placements, by the share of the array that a device sends."""
     if start.reduction != "sum" and goal.partial:
         first = find_route(shape, start, Placement(goal.dims), sizes)
@@ -86,12 +114,14 @@ def find_route(shape: Shape, start: Placement, goal: Placement, sizes: AxisSizes
         if now in settled:
             continue
         settled.add(now)
-        for hop in _hops(now, goal, sizes):
+        for hop in _hops_in_time(now, goal, sizes, scattered_early):
             parts = [group_size(axes, sizes) for axes in hop.to.dims]
             if not any(length % count for length, count in zip(shape, parts, strict=True)):
                 sent = ring_traffic(
                     hop.move, 1 / math.prod(parts), group_size(hop.params["axes"], sizes)
                 )
+                # Gathering over time ends micro-batching, so it is the last resort.
+                sent += hop.move is Move.ALL_GATHER and TIME in hop.params["axes"]
                 heapq.heappush(
                     frontier, (cost + sent + _STEP_COST, next(arrival) + 1, hop.to, (*hops, hop))
                 )

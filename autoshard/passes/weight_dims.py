@@ -7,15 +7,14 @@ window in front, or stacked by layer or expert.
 import math
 from collections.abc import Collection, Iterator
 
+from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Value
 from autoshard.ir.origin import Phase
 from autoshard.passes.flow import Flow, Kind, Node
 
-_PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
-
 
 def _multiplies(node: Node) -> bool:
-    return node.kind is Kind.OP and node.op is not None and node.op.name in _PRODUCTS
+    return node.kind is Kind.OP and node.op is not None and node.op.name in PRODUCTS
 
 
 def _looks_up(node: Node, index: int) -> bool:

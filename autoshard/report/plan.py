@@ -1,6 +1,7 @@
 """What a parallel step will do, before it runs."""
 
 import html
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
+from autoshard.report.pipeline import PipelinePlan
 from autoshard.report.text import format_plan
 from autoshard.report.traffic import Collective, Fallback
 
@@ -31,6 +33,7 @@ class Plan:
     collectives: list[Collective]
     fallbacks: list[Fallback]
     notes: tuple[str, ...]
+    pipeline: PipelinePlan | None
     _types: Mapping[str, jax.ShapeDtypeStruct] = field(kw_only=True)
     _shardings: Callable[[], tuple[Any, ...]] = field(kw_only=True)
     _compile: Callable[[], list[jax.stages.Compiled]] = field(kw_only=True)
@@ -43,7 +46,10 @@ class Plan:
     @property
     def sent_bytes(self) -> int:
         """What the busiest device sends in one step, by the ring model."""
-        return sum(collective.sent_bytes for collective in self.collectives)
+        by_stage: Counter[int | None] = Counter()
+        for collective in self.collectives:
+            by_stage[collective.stage] += collective.sent_bytes
+        return max(by_stage.values(), default=0)
 
     def compile(self) -> list[jax.stages.Compiled]:
         """XLA's executables, one for each distinct program. A later call reuses them."""

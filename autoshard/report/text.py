@@ -1,5 +1,6 @@
 """A plan as text. Repeated layers are folded into one row."""
 
+import itertools
 import math
 import os
 import re
@@ -63,7 +64,8 @@ def _placements(plan: "Plan", types: Mapping[str, jax.ShapeDtypeStruct]) -> list
         ]
         for key, names in sorted(groups.items(), key=lambda item: item[0] not in largest)
     ]
-    return [f"Placements: {decimal(sum(sizes.values()))} of inputs on each device", *_table(rows)]
+    where = "over one device of each stage" if plan.pipeline else "on each device"
+    return [f"Placements: {decimal(sum(sizes.values()))} of inputs {where}", *_table(rows)]
 
 
 def _where(modules: Iterable[str], source: str) -> str:
@@ -90,7 +92,7 @@ def _collectives(plan: "Plan") -> list[str]:
         for group in ranked
     ]
     predicted = ", predicted: XLA partitions this program" if plan.lowering == "jit" else ""
-    heading = f"Collectives: each device sends {decimal(plan.sent_bytes)} a step{predicted}"
+    heading = f"Collectives: the busiest device sends {decimal(plan.sent_bytes)} a step{predicted}"
     return [heading, *_table(rows, [_folded([c.reason for c in group]) for group in ranked])]
 
 
@@ -117,6 +119,44 @@ def _notes(plan: "Plan") -> list[str]:
     return ["Notes", *_table([[_folded(notes)] for notes in groups.values()])] if groups else []
 
 
+def _stages(plan: "Plan") -> list[str]:
+    if (pipeline := plan.pipeline) is None:
+        return []
+    chunks = f", {pipeline.chunks} chunks a stage" if pipeline.chunks > 1 else ""
+    heading = (
+        f"Pipeline: {pipeline.schedule} over {pipeline.microbatches} micro-batches{chunks}, idle "
+        f"{pipeline.idle_share:.0%} of the time (simulated)"
+    )
+    rows = [
+        [
+            f"stage {i}",
+            f"{decimal(s.parameter_bytes)} of parameters",
+            f"{s.flops / 1e9:.3g} GFLOP",
+            f"sends {decimal(s.transfer_bytes)} to other stages",
+        ]
+        for i, s in enumerate(pipeline.stages)
+    ]
+    return [heading, *_table(rows, [_modules(stage.parameters) for stage in pipeline.stages])]
+
+
+def _modules(parameters: Sequence[str]) -> str:
+    """The blocks and modules that some parameters belong to, with runs of blocks as ranges."""
+    numbers: dict[str, list[int]] = defaultdict(list)
+    depth = 3 if parameters and parameters[0].split(".")[1:2] == ["params"] else 2
+    for name in parameters:
+        if index := _INDEX.search(name):
+            numbers[name[: index.start()]].append(int(index[0]))
+        else:
+            numbers[".".join(name.split(".")[:depth])] += []
+
+    def ranges(found: Sequence[int]) -> str:
+        runs = itertools.groupby(enumerate(sorted(set(found))), lambda pair: pair[1] - pair[0])
+        ends = ([number for _, number in run] for _, run in runs)
+        return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in ends)
+
+    return ", ".join(prefix + ranges(found) for prefix, found in numbers.items())
+
+
 def format_plan(plan: "Plan", types: Mapping[str, jax.ShapeDtypeStruct]) -> str:
     mesh = " x ".join(f"{axis}={size}" for axis, size in plan.mesh.shape.items())
     platform = plan.mesh.devices.flat[0].platform
@@ -126,6 +166,7 @@ def format_plan(plan: "Plan", types: Mapping[str, jax.ShapeDtypeStruct]) -> str:
     ]
     sections = [
         list(map(_printable, heading)),
+        _stages(plan),
         _placements(plan, types),
         _collectives(plan),
         _fallbacks(plan),

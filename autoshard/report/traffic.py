@@ -38,6 +38,7 @@ class Collective:
         sent_bytes: What one device sends for it in a step, by the ring model.
         source: The user's `file:line`.
         predicted: Whether XLA partitions the program, and so may choose otherwise.
+        stage: In a pipeline, the stage that runs or sends it.
     """
 
     kind: str
@@ -49,6 +50,7 @@ class Collective:
     module: str
     reason: str
     predicted: bool
+    stage: int | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def _runs(graph: Graph, count: int = 1, note: str = "") -> Iterator[tuple[Op, in
     }
     for op in graph.ops:
         yield op, count, note
-        trips = trip_count(op, producers) if op.name in ("scan", "while") else 1
+        trips = trip_count(op, producers) if "carried" in op.params else 1
         for region in op.regions:
             if trips is None:
                 yield from _runs(region, count, " (in each iteration of a while loop)")
@@ -111,7 +113,14 @@ def read_traffic(
     layout = partitioned.layout
     collectives = []
     gathered_for: dict[Op | None, int] = defaultdict(int)
-    for op, count, note in _runs(partitioned.local):
+    graphs: list[tuple[Graph, int, int | None]] = [(partitioned.local, 1, None)]
+    if staged := partitioned.staged:
+        graphs = [
+            (p.graph, staged.shape.microbatches if p.work else 1, p.stage) for p in staged.programs
+        ]
+    for op, count, note, stage in (
+        (*run, stage) for graph, runs, stage in graphs for run in _runs(graph, runs)
+    ):
         kind = Move(op.name) if op.name in COLLECTIVES else _USERS_COLLECTIVES.get(op.name)
         if kind is None or not count:
             continue
@@ -124,7 +133,7 @@ def read_traffic(
         source, module = op.origin.source, op.origin.module
         collectives.append(
             Collective(
-                kind.value, axes, size, count, sent, source, module, reason + note, predicted
+                kind.value, axes, size, count, sent, source, module, reason + note, predicted, stage
             )
         )
     fallbacks = []

@@ -7,6 +7,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 from autoshard.ir.graph import Op
+from autoshard.ir.time_axis import TIME
 from autoshard.rules.registry import rule_for
 from autoshard.rules.rule import LocalView, Rule, over_leading
 
@@ -33,7 +34,7 @@ def call_host(op: Op, *args: Any) -> Any:
 def _on_first_device(view: LocalView, *args: Any) -> Any:
     """The other devices give zeros, so that a sum hands the result to all of them."""
     return lax.cond(
-        lax.axis_index(tuple(view.sizes)) == 0,
+        lax.axis_index(tuple(axis for axis in view.sizes if axis != TIME)) == 0,
         lambda: list(call_host(view.op, *args)),
         lambda: [jnp.zeros(value.shape, value.dtype) for value in view.op.outputs],
     )

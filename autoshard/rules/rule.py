@@ -8,10 +8,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jax import lax
-
 from autoshard.ir.graph import Op, Shape
 from autoshard.ir.placement import Axes, AxisSizes, Placement, group_size
+from autoshard.ir.time_axis import position_along
 
 Dims = tuple[tuple[int, ...], ...]
 Split = tuple[Axes, ...]
@@ -45,7 +44,11 @@ class LocalView:
         return self.op.primitive.bind(*args, **{**self.op.params, **changed})
 
     def _offset(self, length: int, axes: Axes) -> Any:
-        return lax.axis_index(axes) * (length // group_size(axes, self.sizes)) if axes else 0
+        return (
+            position_along(axes, self.sizes) * (length // group_size(axes, self.sizes))
+            if axes
+            else 0
+        )
 
 
 @dataclass(frozen=True, eq=False)

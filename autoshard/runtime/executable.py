@@ -12,14 +12,25 @@ from autoshard.capture.arguments import Arguments, ArrayType, Template
 from autoshard.capture.step import Captured
 from autoshard.lowering.program import Program
 from autoshard.passes.compile import Partitioned
+from autoshard.report.pipeline import read_pipeline, read_transfers
 from autoshard.report.plan import Plan
 from autoshard.report.traffic import read_traffic
+from autoshard.runtime.pipeline import PipelineProgram
+from autoshard.runtime.pipeline_script import Send
 from autoshard.runtime.placing import place
 
 
-class Executable:
-    """NNX or donated state that the step leaves alone bypasses the program, and is not copied."""
+def unchanged_state(captured: Captured, donated: Collection[int]) -> dict[int, int]:
+    """The outputs that are NNX or donated inputs as they came. They bypass the program uncopied."""
+    return {
+        position: index
+        for position, index in captured.carried.items()
+        if captured.returns_input(position, index)
+        and (captured.result.leaves[position].argument or index in donated)
+    }
 
+
+class Executable:
     def __init__(
         self,
         captured: Captured,
@@ -31,51 +42,56 @@ class Executable:
     ) -> None:
         self.captured, self.partitioned = captured, partitioned
         self._mesh, self._lowering, self._template = mesh, lowering, Template.of(arguments)
-        graph, donated = partitioned.whole, frozenset(donated)
-        self._unchanged = {
-            position: index
-            for position, index in captured.carried.items()
-            if captured.returns_input(position, index)
-            and (captured.result.leaves[position].argument or index in donated)
-        }
-        self._returned = [i for i in range(len(graph.outputs)) if i not in self._unchanged]
+        donated = frozenset(donated)
+        self._unchanged = unchanged_state(captured, donated)
+        self._returned = [i for i in range(len(captured.graph.outputs)) if i not in self._unchanged]
         self._donated = donated.difference(self._unchanged.values())
         self._names = [leaf.name for leaf in captured.leaves]
         constants: list[ArrayType] = [
             (a.shape, a.dtype, a.weak_type) for a in map(jax.typeof, captured.constants)
         ]
-        self.program = Program(
-            partitioned,
-            mesh,
-            lowering,
-            input_types=[*arguments.types, *constants],
-            weak_outputs=captured.weak_outputs,
-            returned=self._returned,
-            donated=sorted(self._donated),
+        signature: dict[str, Any] = {
+            "input_types": [*arguments.types, *constants],
+            "weak_outputs": captured.weak_outputs,
+            "returned": self._returned,
+            "donated": sorted(self._donated),
+        }
+        self.program = (
+            PipelineProgram(partitioned, mesh, **signature)
+            if partitioned.staged
+            else Program(partitioned, mesh, lowering, **signature)
         )
         self._constants = captured.constants
 
     @functools.cached_property
     def plan(self) -> Plan:
-        program, inputs = self.program, self.partitioned.whole.inputs
+        program, inputs = self.program, self.captured.graph.inputs
         collectives, fallbacks = read_traffic(
             self.partitioned, program.platform, self._lowering == "jit"
         )
+        leaves, pipeline = self.captured.leaves, None
+        if (staged := self.partitioned.staged) and isinstance(program, PipelineProgram):
+            sends = (step for step in program.script.steps if isinstance(step, Send))
+            sent = ((s.sender, s.source, s.target, value) for s in sends for value in s.values)
+            transfers = read_transfers(staged, sent, self.captured.definition.source)
+            collectives += transfers
+            leaves, pipeline = staged.stacked.leaves, read_pipeline(staged, transfers)
         given = program.input_shardings[: len(inputs) - len(self._constants)]
         return Plan(
             self._mesh,
             self._lowering,
             dict(zip(self._names, program.input_shardings, strict=True)),
-            tuple(self._names[index] for index in self.partitioned.batch),
+            tuple(leaves[index].name for index in self.partitioned.batch),
             collectives,
             fallbacks,
             tuple(self.partitioned.notes),
+            pipeline,
             _types={
                 n: jax.ShapeDtypeStruct(v.shape, v.dtype)
                 for n, v in zip(self._names, inputs, strict=True)
             },
             _shardings=functools.partial(self._template.shaped_like_arguments, given),
-            _compile=lambda: [program.compiled],
+            _compile=program.executables,
         )
 
     def _all_outputs(self, inputs: Sequence[Any], results: list[Any]) -> list[Any]:
@@ -89,13 +105,13 @@ class Executable:
         return outputs
 
     def run(self, leaves: Sequence[Any]) -> list[Any]:
-        compiled = self.program.compiled
+        self.program.executables()  # What cannot compile must fail before anything is moved.
         inputs = place(
             [*leaves, *self._constants], self.program.input_shardings, self._names, self._donated
         )
         self._constants = inputs[len(leaves) :]
         with jax.disable_jit(False):
-            return self._all_outputs(inputs, compiled(*inputs))
+            return self._all_outputs(inputs, self.program.run(*inputs))
 
     def inline(self, leaves: Sequence[Any]) -> list[Any]:
         """Runs the program inside the caller's trace.

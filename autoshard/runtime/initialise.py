@@ -1,18 +1,22 @@
 """Builds a step's state directly in its shards."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from autoshard.capture.arguments import Arguments, Parameters, Selection
 from autoshard.capture.nnx_objects import FlatteningCache
-from autoshard.capture.step import capture
+from autoshard.capture.step import Captured, capture
 from autoshard.errors import ShardingError
-from autoshard.ir.placement import Placement
+from autoshard.ir.graph import Graph, without_dead_ops
+from autoshard.ir.placement import Constraint, Placement
+from autoshard.lowering.program import Program
 from autoshard.passes.compile import partition_initialiser
 from autoshard.runtime.executable import Executable
+from autoshard.runtime.placing import place
 
 Planner = Callable[[tuple[Any, ...]], tuple[Arguments, Executable]]
 
@@ -65,8 +69,39 @@ def initialise(
         for value, weak in zip(captured.graph.outputs, captured.weak_outputs, strict=True)
     ]
     arguments, step = plan_step(state_of(stand_ins))
-    planned = dict(zip(map(id, arguments.leaves), step.partitioned.input_placements, strict=False))
-    wanted = [planned.get(id(leaf), Placement.whole(leaf.ndim)) for leaf in stand_ins]
-    partitioned = partition_initialiser(captured, dict(mesh.shape), wanted)
-    outputs = Executable(captured, partitioned, nothing, mesh, "shard_map").run([])
-    return state_of(outputs)
+    planned = dict(zip(map(id, arguments.leaves), step.program.input_shardings, strict=False))
+    by_mesh: dict[Mesh, dict[int, PartitionSpec]] = defaultdict(dict)
+    for position, leaf in enumerate(stand_ins):
+        sharding = planned.get(id(leaf), NamedSharding(mesh, PartitionSpec()))
+        by_mesh[sharding.mesh][position] = sharding.spec
+    built: dict[int, Any] = {}
+    for holder, specs in by_mesh.items():
+        built.update(zip(specs, _build(captured, holder, specs), strict=True))
+    return state_of([built[position] for position in range(len(stand_ins))])
+
+
+def _build(captured: Captured, mesh: Mesh, specs: dict[int, PartitionSpec]) -> list[Any]:
+    """The outputs at some positions. Under a pipeline each stage builds only its own."""
+    whole = captured.graph
+    graph = without_dead_ops(Graph(whole.inputs, whole.ops, tuple(whole.outputs[i] for i in specs)))
+    used = {*graph.outputs, *(value for op in graph.ops for value in op.inputs)}
+    constants = {
+        v: array for v, array in zip(graph.inputs, captured.constants, strict=True) if v in used
+    }
+    wanted = [
+        Placement(Constraint.from_spec(spec, len(value.shape), "").dims)
+        for spec, value in zip(specs.values(), graph.outputs, strict=True)
+    ]
+    graph = Graph(tuple(constants), graph.ops, graph.outputs)
+    program = Program(
+        partition_initialiser(captured, graph, dict(mesh.shape), wanted),
+        mesh,
+        "shard_map",
+        input_types=[(a.shape, a.dtype, a.weak_type) for a in map(jax.typeof, constants.values())],
+        weak_outputs=[captured.weak_outputs[position] for position in specs],
+        returned=range(len(specs)),
+        saves_memory=True,
+    )
+    names = ["an array that make_state closes over"] * len(constants)
+    with jax.disable_jit(False):
+        return program.run(*place(list(constants.values()), program.input_shardings, names))

@@ -3,6 +3,7 @@
 from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf, Role
 from autoshard.ir.placement import Placement
+from autoshard.passes.pipeline.stages import Staged
 from autoshard.runtime.executable import Executable
 
 
@@ -12,6 +13,8 @@ class Storage:
     def __init__(self) -> None:
         self._by_name: dict[tuple[str, Shape], Placement] = {}
         self._by_path: dict[tuple[str, Shape], Placement] = {}
+        self._stages: dict[str, int] = {}
+        self.staged: Staged | None = None
 
     def __len__(self) -> int:
         return len(self._by_name)
@@ -19,12 +22,19 @@ class Storage:
     def record(self, executable: Executable) -> None:
         partitioned = executable.partitioned
         placements = partitioned.input_placements
+        staged, self.staged = partitioned.staged, self.staged or partitioned.staged
+        leaves = staged.stacked.leaves if staged else executable.captured.leaves
         for index in partitioned.settled:
-            leaf, shape = executable.captured.leaves[index], partitioned.whole.inputs[index].shape
+            leaf, shape = leaves[index], partitioned.whole.inputs[index].shape
             if leaf.role is not Role.CLOSURE:
                 self._by_name.setdefault((leaf.name, shape), placements[index])
+                if staged:
+                    self._stages.setdefault(leaf.name, staged.input_stages[index])
                 if leaf.model_path:
                     self._by_path.setdefault((leaf.model_path, shape), placements[index])
+
+    def stage_of(self, leaf: Leaf) -> int | None:
+        return self._stages.get(leaf.name)
 
     def by_name(self, leaf: Leaf, shape: Shape) -> Placement | None:
         return self._by_name.get((leaf.name, shape))

@@ -42,7 +42,7 @@ def check_random_splits(name, seed):
     flow, _ = build_flow(graph, {})
     splits = {node: random_split(node.rule, sizes, rng) for node in flow.nodes}
     layout = lay_out(flow, *defer_sums(flow, splits, sizes), sizes)
-    local = partition(graph, layout, captured.definition)
+    local, _ = partition(graph, layout, captured.definition)
     verify(graph)
     verify(local)
     executable = Executable(

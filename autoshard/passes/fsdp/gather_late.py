@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autoshard.ir.collectives import COLLECTIVES, Move
+from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.origin import Phase
 from autoshard.passes.fsdp.buckets import Bucketing, Member
 from autoshard.passes.fsdp.storage import Owner, Sharding
 from autoshard.passes.reasons import Change
 
-_COSTLY = frozenset({"dot_general", "conv_general_dilated", "optimization_barrier", *COLLECTIVES})
+_COSTLY = frozenset({*PRODUCTS, "optimization_barrier", *COLLECTIVES})
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ This runs after the batch and tensor axes have been propagated. At stages 1 and 
 split just as at stage 3, but the parameters themselves end up whole.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -117,10 +118,13 @@ class _StateSharder:
         if dims and 0 not in value.shape:
             return dims[0]
         if value.shape:
-            self._sharding.notes.append(
-                f"{self._leaves[index].name} stays replicated over {'*'.join(self._axes)}: no free "
-                f"dimension of {value.shape} divides by {parts}"
+            cause = (
+                "other axes split all its dimensions"
+                if all(taken)
+                else f"no free dimension of {value.shape} divides by {parts}"
             )
+            name, axes = self._leaves[index].name, "*".join(self._axes)
+            self._sharding.notes.append(f"{name} stays replicated over {axes}: {cause}")
         return None
 
     def _spread(self, whole: Collection[Node], batch_axes: Axes) -> None:
@@ -202,7 +206,7 @@ class _StateSharder:
                 found = True
         return found
 
-    def run(self, batch: Collection[int], batch_axes: Axes) -> Sharding:
+    def run(self, batch: Collection[int], batch_axes: Axes, once_a_step: bool) -> Sharding:
         flow, sharding = self._flow, self._sharding
         per_example = {
             node
@@ -221,14 +225,30 @@ class _StateSharder:
         whole = {
             node for node in serving if node.kind is not Kind.INPUT
         } | self._cut_at_narrow_loops(paths, units)
-        before = {flow.nodes[index]: self._splits[flow.nodes[index]] for index in parameters}
         chosen = {
             i: dim for i in parameters if (dim := self._choose_dim(i, set(paths[i]))) is not None
         }
+        if once_a_step:
+            # Scans then take whole weights and give whole gradients, which are reduced afterwards.
+            edges = {node for node in flow.nodes if node.op is not None and node.op.regions}
+            paths = {i: list(shard_path(flow, self._value(i), edges)) for i in paths}
+            whole |= {
+                node for node in edges if node.op and node.op.origin.phase is not Phase.OUTSIDE
+            }
+            sharding.strategy = dataclasses.replace(self._fsdp, reshard_after_forward=False)
+        before = {flow.nodes[index]: self._splits[flow.nodes[index]] for index in parameters}
         owners = {
             i: Owner(units[i], flow.nodes[i].operands not in ((), (self._value(i),)))
             for i in parameters
         }
+        if self._fsdp.gather_dtype is not None and self._fsdp.stage < 3:
+            sharding.notes.append("FSDP's gather_dtype has no effect below stage 3")
+        if not self._fsdp.reshard_after_forward and any(
+            n.kind is Kind.SLICED for path in paths.values() for n in path
+        ):
+            sharding.notes.append(
+                "Scanned layers are gathered again for the backward pass, one at a time"
+            )
         for index, dim in chosen.items():
             self._pin(index, dim)
         for index, path in paths.items():
@@ -256,9 +276,14 @@ def shard_state(
     fsdp: FSDP,
     batch: Collection[int],
     batch_axes: Axes,
+    once_a_step: bool,
 ) -> tuple[Splits, Sharding]:
-    """The splits with FSDP's axes on parameters, their updates and optimizer state."""
+    """The splits with FSDP's axes on parameters, their updates and optimizer state.
+
+    Args:
+        once_a_step: Whether weights and gradients stay whole through all micro-batches.
+    """
     splits = dict(splits)
     return splits, _StateSharder(flow, splits, constraints, sizes, leaves, fsdp).run(
-        batch, batch_axes
+        batch, batch_axes, once_a_step
     )

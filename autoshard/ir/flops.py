@@ -1,0 +1,27 @@
+"""Estimates of arithmetic, from shapes."""
+
+import math
+
+from autoshard.ir.graph import Op
+
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+VIEWS = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"})
+"""Operations that XLA folds into their users, at no cost."""
+
+
+def flops(op: Op) -> int:
+    """Two for each term of a product, and one for each element of anything else."""
+    if op.regions:
+        inside = [sum(map(flops, region.ops)) for region in op.regions]
+        return max(inside) * op.params.get("length", 1)
+    elements = sum(math.prod(value.shape) for value in op.outputs)
+    if op.name not in PRODUCTS:
+        return 0 if op.name in VIEWS else elements
+    lhs, rhs = op.inputs[0].shape, op.inputs[1].shape
+    if op.name == "conv_general_dilated":
+        return 2 * elements * math.prod(rhs[d] for d in op.params["dimension_numbers"].rhs_spec[1:])
+    numbers = (
+        op.params.get("dimension_numbers")
+        or op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    )
+    return 2 * elements * math.prod(lhs[dim] for dim in numbers[0][0])

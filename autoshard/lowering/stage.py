@@ -1,0 +1,75 @@
+"""One of a pipeline's programs, as a shard_map on its stage's devices.
+
+Between programs a value is just a buffer on each device, perhaps a partial sum. It is typed as
+those buffers stacked along the first dimension, so sending it is a copy from device to device.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from autoshard.ir.graph import Value
+from autoshard.ir.time_axis import in_microbatch
+from autoshard.lowering.evaluate import Evaluator
+from autoshard.lowering.program import compile_for, with_weakness
+from autoshard.passes.pipeline.programs import StageProgram
+
+
+def stacked_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+
+def stacked_type(value: Value, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    rows, *rest = value.shape or (1,)
+    return jax.ShapeDtypeStruct(
+        (rows * mesh.size, *rest), value.dtype, sharding=stacked_sharding(mesh)
+    )
+
+
+def compile_stage(
+    program: StageProgram,
+    mesh: Mesh,
+    given: Mapping[Value, jax.ShapeDtypeStruct],
+    results: Sequence[tuple[NamedSharding, bool]],
+    donated: Collection[Value],
+) -> jax.stages.Compiled:
+    """A function of the micro-batch's index and the graph's inputs. Its last result is a token.
+
+    Args:
+        given: The types, on `mesh`, of those inputs that are the step's own.
+        results: The sharding of each of the step's outputs that it makes, and whether it is weak.
+    """
+    graph, exported = program.graph, len(program.exports)
+    evaluator, whole = (
+        Evaluator(mesh.devices.flat[0].platform),
+        NamedSharding(mesh, PartitionSpec()),
+    )
+    types = [jax.ShapeDtypeStruct((), jnp.int32, sharding=whole)]
+    types += [
+        given[value] if value in given else stacked_type(value, mesh) for value in graph.inputs
+    ]
+    shardings = [
+        *[stacked_sharding(mesh)] * exported,
+        *(sharding for sharding, _ in results),
+        whole,
+    ]
+
+    def local(index: Any, *arrays: Any) -> list[Any]:
+        inputs = (x.reshape(value.shape) for x, value in zip(arrays, graph.inputs, strict=True))
+        with in_microbatch(index):
+            outputs = evaluator(graph, *inputs)
+        exports = [with_weakness(jnp.asarray(x), False) for x in outputs[:exported]]
+        finals = (
+            with_weakness(x, weak) for x, (_, weak) in zip(outputs[exported:], results, strict=True)
+        )
+        return [*(x if x.ndim else x[None] for x in exports), *finals, index + 1]
+
+    in_specs, out_specs = tuple(t.sharding.spec for t in types), [s.spec for s in shardings]
+    mapped = jax.shard_map(
+        local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
+    donations = [1 + i for i, value in enumerate(graph.inputs) if value in donated]
+    return compile_for(mesh, mapped, types, shardings, donations)

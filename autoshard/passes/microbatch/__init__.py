@@ -1,0 +1,1 @@
+"""Exact gradient accumulation, from a program that was partitioned over time as well."""

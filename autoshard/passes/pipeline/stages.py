@@ -1,0 +1,205 @@
+"""Makes a pipeline of a per-device graph that was partitioned over micro-batches."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from autoshard.errors import ShardingError
+from autoshard.ir.flops import flops
+from autoshard.ir.graph import Graph, Op, Value, substitute
+from autoshard.ir.leaves import Leaf
+from autoshard.ir.origin import Phase
+from autoshard.passes.microbatch.accumulators import accumulator
+from autoshard.passes.microbatch.loops import prologue_passes, roll
+from autoshard.passes.microbatch.timeline import Timeline
+from autoshard.passes.pipeline import cuts
+from autoshard.passes.pipeline.chunks import Chunks, Work
+from autoshard.passes.pipeline.options import choose_schedule
+from autoshard.passes.pipeline.programs import StageProgram, split_programs
+from autoshard.passes.pipeline.schedules import BACKWARD, FORWARD, Timed, make_orders, simulate
+from autoshard.passes.pipeline.stacks import PIECE, Stacked
+from autoshard.passes.pipeline.waves import assign_stages, find_owners
+from autoshard.strategies import Pipeline
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A pipeline's numbers: stages, chunks on each, and micro-batches."""
+
+    stages: int
+    chunks: int
+    microbatches: int
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A step as programs for stages. Inputs and outputs are numbered as in `stacked.graph`.
+
+    Attributes:
+        inputs: The values that the programs know the step's inputs as.
+        weights: The inputs that are the model's.
+        split: Explicit cuts that give these stages, or the user's path of a stack.
+        timeline: The tasks in the order that every process follows, with simulated times.
+    """
+
+    axes: tuple[str, ...]
+    shape: Shape
+    schedule: str
+    split: cuts.Split | str | None
+    stacked: Stacked
+    programs: list[StageProgram]
+    inputs: Sequence[Value]
+    weights: Collection[int]
+    input_stages: list[int]
+    output_stages: list[int]
+    timeline: list[Timed]
+    notes: list[str]
+
+
+def _without_wide_barriers(graph: Graph, chunks: Chunks) -> Graph | None:
+    """A remat around several chunks would tie their backward passes to one stage."""
+
+    def is_wide(op: Op) -> bool:
+        weights = (w for value in op.inputs for w in chunks.weights_read.get(value, ()))
+        used = [chunks.users[weight] for weight in weights if chunks.users[weight]]
+        return bool(used) and not set.intersection(*used)
+
+    wide = {op for op in graph.ops if op.params.get("of_remat") and is_wide(op)}
+    same = {
+        after: before for op in wide for after, before in zip(op.outputs, op.inputs, strict=True)
+    }
+    kept = tuple(op for op in graph.ops if op not in wide)
+    return substitute(Graph(graph.inputs, kept, graph.outputs), same) if wide else None
+
+
+def _find_cuts(
+    chunks: Chunks, pipeline: Pipeline, shape: Shape
+) -> tuple[cuts.Split | str | None, list[int]]:
+    forward, count, split = chunks.forward, shape.stages * shape.chunks, pipeline.split
+    if not forward.ops:
+        raise ShardingError(
+            "A pipeline needs a step that runs a model on the batch, and this one does not."
+        )
+    pieces = [i + 1 for i, op in enumerate(forward.ops) if op.name == "scan" and op.facts == PIECE]
+    if pieces:
+        return split, pieces[: count - 1]
+    if isinstance(split, str):
+        split = cuts.by_prefix(forward, split, count)
+    elif split is None:
+        split = cuts.by_cost(forward, count)
+    return split, cuts.positions(forward, split, shape.stages, shape.chunks)
+
+
+def _sink_work(sink: Op, timeline: Timeline, work: Mapping[Op, Work], last: int) -> Work:
+    """Beside its operand; a floating operand is computed in the last chunk."""
+    (operand,) = sink.inputs
+    floating = BACKWARD if operand in timeline.late else FORWARD, last
+    return work.get(timeline.producers.get(operand, sink), floating)
+
+
+def _simulate(programs: Sequence[StageProgram], schedule: str, shape: Shape) -> list[Timed]:
+    tasks = [program for program in programs if program.work]
+    costs = {p.work: 1.0 + sum(map(flops, p.graph.ops)) for p in tasks if p.work}
+    needs = {p.work: {s.work for s in p.sources.values() if s.work} for p in tasks if p.work}
+    orders = make_orders(schedule, shape.stages, shape.chunks, shape.microbatches)
+    return simulate(orders, costs, needs, shape.microbatches)
+
+
+def make_stages(
+    graph: Graph,
+    timed: Collection[Value],
+    stacked: Stacked,
+    weights: Collection[int],
+    pipeline: Pipeline,
+    shape: Shape,
+    kept_on: Mapping[int, int],
+    bypassed: Collection[int],
+) -> Staged:
+    """Cuts `graph` into stages.
+
+    Args:
+        weights: The inputs that are the model's.
+        kept_on: The stages that earlier plans keep some inputs on.
+        bypassed: The outputs that no program need make.
+    """
+    leaves: dict[Value, Leaf] = {graph.inputs[i]: stacked.leaves[i] for i in weights}
+    stages, last = shape.stages, shape.stages * shape.chunks - 1
+    timeline = Timeline(graph, timed, leaves)
+    graph = roll(timeline, prologue_passes(timeline), shape.microbatches)
+    while True:
+        timeline = Timeline(graph, timed, leaves)
+        coupling = timeline.couplings[0].origin.source if timeline.couplings else None
+        schedule, notes = choose_schedule(pipeline, shape.chunks, coupling)
+        updates = {
+            graph.outputs[o]: graph.inputs[i] for o, i in stacked.carried.items() if i in weights
+        }
+        owners = find_owners(
+            timeline, {new: old for new, old in updates.items() if new in timeline.late}
+        )
+        chunks = Chunks(timeline, leaves, set(owners.values()))
+        split, positions = _find_cuts(chunks, pipeline, shape)
+        gradients = {
+            s: owners[s.outputs[0]]
+            for s in timeline.sinks
+            if s.outputs[0] in owners and s.origin.phase is Phase.BACKWARD
+        }
+        chunks.assign(positions, gradients, schedule == "zero-bubble")
+        if (opened := _without_wide_barriers(graph, chunks)) is None:
+            break
+        graph = opened
+
+    homes = {
+        weight: min(chunks.users[weight]) % stages for weight in leaves if chunks.users[weight]
+    }
+    homes |= {graph.inputs[index]: stage for index, stage in kept_on.items()}
+    homes |= {
+        graph.inputs[i]: stage
+        for parts in stacked.inputs
+        if len(parts) > 1
+        for stage, i in enumerate(parts)
+    }
+    accumulators = {sink: accumulator(sink, shape.microbatches) for sink in timeline.sinks}
+    adding = {
+        each: _sink_work(sink, timeline, chunks.work, last) for sink, each in accumulators.items()
+    }
+    ops = [new for op in graph.ops for new in accumulators.get(op, (op,))]
+    once = [
+        op for op in ops if op.name not in ("start", "accumulate") and op not in timeline.repeated
+    ]
+    totals = {each.add.outputs[0]: task[1] % stages for each, task in adding.items()}
+    owned = {value: homes[owner] for value, owner in owners.items() if owner in homes}
+    late_stages = assign_stages(once, totals, owned, stages - 1)
+
+    made_on = {value: stage for op, stage in late_stages.items() for value in op.outputs}
+    for position, index in stacked.carried.items():
+        homes.setdefault(graph.inputs[index], made_on.get(graph.outputs[position], 0))
+    output_stages = [
+        homes[graph.inputs[stacked.carried[position]]]
+        if position in stacked.carried
+        else made_on.get(value, stages - 1)
+        for position, value in enumerate(graph.outputs)
+    ]
+    wanted = [
+        None if position in bypassed else stage for position, stage in enumerate(output_stages)
+    ]
+    programs = split_programs(
+        timeline, ops, chunks.work, adding, late_stages, homes, wanted, stages
+    )
+    for program in sorted(programs, key=lambda program: program.stage):
+        for value in program.graph.inputs:
+            homes.setdefault(value, program.stage)
+    input_stages = [homes.get(value, 0) for value in graph.inputs]
+    order = _simulate(programs, schedule, shape)
+    return Staged(
+        pipeline.axes,
+        shape,
+        schedule,
+        split,
+        stacked,
+        programs,
+        graph.inputs,
+        weights,
+        input_stages,
+        output_stages,
+        order,
+        notes,
+    )

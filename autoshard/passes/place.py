@@ -1,0 +1,178 @@
+"""From annotations to a layout: propagation over the mesh and over time, then FSDP's storage."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from autoshard.errors import ShardingError
+from autoshard.ir.graph import Graph
+from autoshard.ir.leaves import Leaf, Role
+from autoshard.ir.placement import AxisSizes, Constraint, Placement, group_size
+from autoshard.ir.time_axis import TIME
+from autoshard.passes.annotate import Annotations
+from autoshard.passes.defer_sums import defer_sums, without_axis
+from autoshard.passes.find_batch import find_batch
+from autoshard.passes.flow import Flow, Node, build_flow
+from autoshard.passes.fsdp.storage import Sharding, shard_state
+from autoshard.passes.layout import Layout, lay_out
+from autoshard.passes.microbatch.couplings import Couplings
+from autoshard.passes.propagate import Splits, propagate
+from autoshard.passes.request import Request
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A layout, and which inputs are what.
+
+    Attributes:
+        weights: The float arrays that are neither the batch nor optimizer state.
+        settled: The inputs outside the batch that the step reads or that something placed.
+    """
+
+    layout: Layout
+    sharding: Sharding | None
+    batch: Sequence[int]
+    weights: Sequence[int]
+    settled: Sequence[int]
+    notes: list[str]
+
+
+def with_inner_constraints(flow: Flow, given: Mapping[Node, Constraint]) -> dict[Node, Constraint]:
+    return {**given, **{node: node.constraint for node in flow.nodes if node.constraint}}
+
+
+def _still_fits(annotation: Constraint, kept: Placement, request: Request) -> bool:
+    """FSDP may add its axes to whatever an annotation says."""
+    added = set(request.fsdp.axes if request.fsdp else ()) - set(Placement(annotation.dims).axes)
+    dims = tuple(tuple(axis for axis in axes if axis not in added) for axes in kept.dims)
+    return annotation.is_met_by(Placement(dims))
+
+
+def _annotate(
+    graph: Graph, leaves: Sequence[Leaf], flow: Flow, sizes: AxisSizes, request: Request
+) -> tuple[dict[int, Constraint], list[int]]:
+    """The constraint on each input that has one, and the batch's inputs."""
+    annotations = Annotations(flow, leaves, graph.inputs, sizes)
+    batch = (
+        find_batch(leaves, graph.inputs, request.arguments, request.batch)
+        if request.has_batch
+        else []
+    )
+    annotations.split_batch(batch, request.batch_axes)
+    for strategy in request.strategies:
+        annotations.apply(strategy)
+    for strategy in request.inherited:
+        annotations.apply(strategy, only_what_matches=True)
+    annotations.apply_metadata()
+    given = annotations.constraints
+    for index in set(range(len(leaves))).difference(batch):
+        kept = request.stored(leaves[index], graph.inputs[index].shape)
+        if kept is not None and (index not in given or _still_fits(given[index], kept, request)):
+            given[index] = Constraint.exactly(kept)
+    return given, batch
+
+
+def _over_time(
+    constraint: Constraint, leaf: Leaf, rows: int, count: int, sizes: AxisSizes
+) -> Constraint:
+    """Each device cuts its own rows, so micro-batches move no data."""
+    devices = group_size(constraint.dims[0], sizes)
+    if rows % (devices * count):
+        raise ShardingError(
+            f"The batch does not divide: {leaf.name} has {rows} rows, {rows // devices} for each "
+            f"device, which do not make {count} micro-batches. Use a number that divides "
+            f"{rows // devices}, or a batch that is a multiple of {devices * count}."
+        )
+    return dataclasses.replace(constraint, dims=((*constraint.dims[0], TIME), *constraint.dims[1:]))
+
+
+def _make_pieces_alike(
+    layout: Layout, graph: Graph, carried: Mapping[int, int], pieces: Sequence[Sequence[int]]
+) -> None:
+    """The stages' parts of a stacked leaf are one array, so they must lie alike."""
+    first = {index: parts[0] for parts in pieces for index in parts[1:]}
+    layout.made.update(
+        {graph.inputs[i]: layout.of(graph.inputs[model]) for i, model in first.items()}
+    )
+    layout.needed.update(
+        {(graph, out): layout.of(graph.inputs[i]) for out, i in carried.items() if i in first}
+    )
+
+
+def place(
+    graph: Graph,
+    leaves: Sequence[Leaf],
+    carried: Mapping[int, int],
+    sizes: AxisSizes,
+    request: Request,
+    microbatches: int,
+    pieces: Sequence[Sequence[int]] = (),
+) -> Placed:
+    flow, outputs = build_flow(graph, carried)
+    given, batch = _annotate(graph, leaves, flow, sizes, request)
+    batch_axes, fsdp, is_staged = request.batch_axes, request.fsdp, request.pipeline is not None
+    has_time = is_staged or microbatches > 1
+    if has_time:
+        given |= {
+            i: _over_time(given[i], leaves[i], graph.inputs[i].shape[0], microbatches, sizes)
+            for i in batch
+        }
+        batch_axes, sizes = (*batch_axes, TIME), {**sizes, TIME: microbatches}
+    constraints = with_inner_constraints(flow, {flow.nodes[i]: c for i, c in given.items()})
+    splits = propagate(
+        flow,
+        constraints,
+        [flow.nodes[i] for i in batch],
+        batch_axes,
+        sizes,
+        fsdp.axes if fsdp else (),
+    )
+    sharding = None
+    if fsdp:
+        once_a_step = is_staged or (has_time and fsdp.stage == 1)
+        splits, sharding = shard_state(
+            flow, splits, constraints, sizes, leaves, fsdp, batch, batch_axes, once_a_step
+        )
+    # The step's own inputs and outputs hold all micro-batches.
+    for node in (*flow.nodes[: len(leaves)], *outputs.values()) if has_time else ():
+        splits[node] = without_axis(splits[node], TIME)
+
+    def layout_of(splits: Splits) -> Layout:
+        layout = lay_out(
+            flow,
+            *defer_sums(flow, splits, sizes, is_staged),
+            sizes,
+            sharding.weights if sharding else (),
+        )
+        _make_pieces_alike(layout, graph, carried, pieces)
+        if sharding and sharding.strategy.stage > 1 and not is_staged:
+            layout = dataclasses.replace(layout, scattered_early=sharding.axes)
+        return layout
+
+    others = sorted(set(range(len(leaves))).difference(batch))
+    weights = [
+        i
+        for i in others
+        if leaves[i].role is Role.PARAMETER
+        or (
+            leaves[i].role is not Role.OPTIMIZER
+            and graph.inputs[i].shape
+            and jnp.issubdtype(graph.inputs[i].dtype, jnp.inexact)
+        )
+    ]
+    layout = layout_of(splits)
+    if has_time:
+        known = {graph.inputs[index] for index in weights}, leaves, request.has_local_statistics
+        if (couplings := Couplings(flow, layout, *known)).rounds > 1:
+            layout = layout_of(couplings.whole_between_rounds(splits))
+            if Couplings(flow, layout, *known).rounds > 1:
+                raise couplings.too_many_rounds()
+    if sharding:
+        sharding.round_gathers(layout)
+    read = {value for op in graph.ops for value in op.inputs}
+    settled = [i for i in others if i in given or graph.inputs[i] in read]
+    return Placed(
+        layout, sharding, batch, weights, settled, list(sharding.notes) if sharding else []
+    )

@@ -1,0 +1,35 @@
+import pytest
+
+import autoshard as ash
+from autoshard.passes.pipeline.schedules import BACKWARD, FORWARD, Task, make_orders, simulate
+from benchmarks.equal_stages import idle_share_of_equal_stages
+
+
+@pytest.mark.parametrize(("stages", "count"), [(2, 2), (2, 8), (4, 4), (4, 16), (8, 8)])
+@pytest.mark.parametrize(
+    ("name", "chunks"), [("gpipe", 1), ("1f1b", 1), ("interleaved", 2), ("interleaved", 3)]
+)
+def test_idle_share_follows_the_formula(name, chunks, stages, count):
+    expected = (stages - 1) / (chunks * count + stages - 1)
+    assert idle_share_of_equal_stages(name, stages, chunks, count) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("stages", "count"), [(2, 1), (4, 2), (4, 8), (3, 7)])
+def test_zero_bubble_idles_less(stages, count):
+    shares = [
+        idle_share_of_equal_stages(name, stages, 1, count) for name in ("zero-bubble", "1f1b")
+    ]
+    assert shares[0] < shares[1]
+
+
+def test_the_validator_refuses_missing_misplaced_and_deadlocked_tasks():
+    costs, needs = {(FORWARD, 0): 1, (BACKWARD, 0): 1}, {(BACKWARD, 0): [(FORWARD, 0)]}
+    (order,) = make_orders("1f1b", 1, 1, 2)
+    for orders, message in [
+        ([order[1:]], "once"),
+        ([[], order], "own stage"),
+        ([order[::-1]], "deadlocks"),
+    ]:
+        with pytest.raises(ash.ShardingError, match=message):
+            simulate(orders, costs, needs, 2)
+    assert simulate([order], costs, needs, 2)[-1].task == Task(BACKWARD, 0, 1)
