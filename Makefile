@@ -32,6 +32,8 @@ lint: .venv/installed-dev
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.compiler
+	$(BIN)/python -m benchmarks.fsdp
+	$(BIN)/python -m benchmarks.pipeline
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -176,21 +176,8 @@ class ParallelStep:
         settings = self._settings
         places = [strategy for strategy in settings.strategies if isinstance(strategy, Place)]
         outputs = tuple(item for place in places for item in (place.outputs or {}).items())
-        captured = capture(
-            self._function, arguments, self._parameters, settings.mesh, module_outputs=outputs
-        )
         args, kwargs = arguments.dynamic
         names = self._parameters.names_in_call(len(args), kwargs)
-        positions = self._donate.among(len(args))
-        donated = [
-            index
-            for index, leaf in enumerate(captured.leaves)
-            if (
-                leaf.argument in self._donate.keywords
-                if leaf.position is None
-                else leaf.position in positions
-            )
-        ]
         request = Request(
             self._strategies(),
             names,
@@ -204,6 +191,24 @@ class ParallelStep:
                 "Microbatch and Pipeline cut up the per-device program, so they need "
                 "lowering='shard_map'. Remove lowering='jit'."
             )
+        captured = capture(
+            self._function,
+            arguments,
+            self._parameters,
+            settings.mesh,
+            module_outputs=outputs,
+            keeps_losses=request.pipeline is not None,
+        )
+        positions = self._donate.among(len(args))
+        donated = [
+            index
+            for index, leaf in enumerate(captured.leaves)
+            if (
+                leaf.argument in self._donate.keywords
+                if leaf.position is None
+                else leaf.position in positions
+            )
+        ]
         target = Target.of(settings.mesh, settings.lowering)
         partitioned = partition_step(
             captured, target, request, unchanged_state(captured, set(donated))

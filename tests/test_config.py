@@ -235,7 +235,9 @@ def test_a_fresh_process_starts_jax_only_for_the_mesh():
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        ("demo", {"dp": 2, "tp": 4}),
+        ("demo", {"pp": 2, "dp": 2, "tp": 2}),
+        ("tensor-parallel", {"dp": 2, "tp": 4}),
+        ("fsdp", {"dp": 8}),
         ("data-parallel", {"dp": 8}),
         ("smollm2-135m", {"dp": 2, "tp": 3}),
     ],

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
 from autoshard.capture import compat
 from autoshard.errors import ShardingError
@@ -51,7 +52,7 @@ def _scan(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> Co
 
 def _scalar_while(condition: Any, body: Any, counts: tuple[int, int]) -> tuple[Any, Any]:
     """A vmapped loop runs until no element wants to go on, and finished ones stand still."""
-    test, advance = (jax.extend.core.jaxpr_as_fun(jaxpr) for jaxpr in (condition, body))
+    test, advance = (jaxpr_as_fun(jaxpr) for jaxpr in (condition, body))
     first_body, first_carry = counts[0], sum(counts)
 
     def going(*args: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -15,7 +16,7 @@ from autoshard.capture.control_flow import CONTROL_FLOW
 from autoshard.capture.scopes import read_name_stack
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
-from autoshard.ir.origin import Origin, package_folders
+from autoshard.ir.origin import Origin, Phase, package_folders
 from autoshard.ir.placement import AxisSizes, Constraint
 from autoshard.rules.generators import WHOLE_STREAM
 
@@ -50,6 +51,21 @@ def _is_jax_function(definition: str | None) -> bool:
     return any(f" at {folder}" in (definition or "") for folder in package_folders("jax"))
 
 
+def _is_float_scalar(typed: Any) -> bool:
+    return getattr(typed, "shape", None) == () and jnp.issubdtype(typed.dtype, jnp.floating)
+
+
+def _drops_a_loss(jaxpr: Any) -> bool:
+    used = set(
+        map(id, (*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)))
+    )
+    return any(
+        id(var) not in used and _is_float_scalar(var.aval)
+        for equation in jaxpr.eqns
+        for var in equation.outvars
+    )
+
+
 class GraphBuilder:
     """Builds one graph or region.
 
@@ -65,13 +81,30 @@ class GraphBuilder:
         self._ops: list[Op] = []
         self._literals: dict[tuple[Any, bytes], Value] = {}
 
-    def build(self, closed: Any, origin: Origin) -> Graph:
-        """The graph of a whole trace. Lifted arrays follow the jaxpr's own inputs."""
+    def build(self, closed: Any, origin: Origin, keeps_losses: bool = False) -> Graph:
+        """The graph of a whole trace. Lifted arrays follow the jaxpr's own inputs.
+
+        Args:
+            keeps_losses: Whether losses that were only differentiated become further outputs,
+                so that the graph has the whole forward pass.
+        """
         jaxpr, constants = compat.opened(closed)
-        pruned, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-        inputs = [Value(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
         known = dict(zip(jaxpr.constvars, constants, strict=True))
-        outputs = self._evaluate(pruned, [known[var] for var in pruned.constvars], inputs, origin)
+        if not (keeps_losses and _drops_a_loss(jaxpr)):
+            jaxpr, keeps_losses = (
+                dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0],
+                False,
+            )
+        inputs = [Value(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
+        outputs = list(
+            self._evaluate(jaxpr, [known[var] for var in jaxpr.constvars], inputs, origin)
+        )
+        if keeps_losses:
+            used = {*outputs, *(value for op in self._ops for value in op.inputs)}
+            forward = (
+                v for op in self._ops if op.origin.phase is Phase.FORWARD for v in op.outputs
+            )
+            outputs += [value for value in forward if value not in used and _is_float_scalar(value)]
         inputs += [value for _, value in self.lifted.values()]
         return without_dead_ops(Graph(tuple(inputs), tuple(self._ops), tuple(outputs)))
 

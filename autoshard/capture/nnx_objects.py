@@ -25,7 +25,8 @@ def _is_nnx_type(cls: type) -> bool:
 
 def is_nnx(x: Any) -> bool:
     """Asks the type, since `isinstance(x, nnx.Variable)` is slow."""
-    return _is_nnx_type(type(x))
+    cls: Any = type(x)
+    return _is_nnx_type(cls)
 
 
 class Structure:

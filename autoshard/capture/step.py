@@ -27,7 +27,7 @@ from autoshard.capture.naming import describe_inputs, describe_outputs, with_lin
 from autoshard.capture.nnx_objects import FlatObjects, rebuild
 from autoshard.capture.scopes import module_scopes, remove_tags
 from autoshard.errors import ShardingError
-from autoshard.ir.graph import Graph
+from autoshard.ir.graph import Graph, Value
 from autoshard.ir.leaves import Leaf, Role
 from autoshard.ir.origin import Definition, is_users_file
 from autoshard.mesh import with_auto_axes
@@ -77,12 +77,14 @@ class Captured:
 
     Attributes:
         graph: Takes the call's leaves and then `constants`.
+        losses: Further results of its operations, for a pipeline to find the whole forward pass.
         leaves: Describes each of the graph's inputs.
         carried: For each output that the next call takes back, its input.
         weak_outputs: Which outputs have weak dtypes.
     """
 
     graph: Graph
+    losses: tuple[Value, ...]
     leaves: list[Leaf]
     constants: list[Any]
     carried: dict[int, int]
@@ -175,6 +177,7 @@ def capture(
     *,
     module_outputs: tuple[tuple[str, UserPlacement], ...] = (),
     lift_bytes: int = LARGE_CONSTANT_BYTES,
+    keeps_losses: bool = False,
 ) -> Captured:
     """Traces `function` on stand-ins for `arguments`, which it leaves untouched."""
     leaves, object_leaves = describe_inputs(arguments, parameters)
@@ -213,9 +216,10 @@ def capture(
         )
     leaves = [with_linen_owners(leaf, linen_classes) for leaf in leaves]
     builder = GraphBuilder(dict(mesh.shape), lift_bytes)
-    graph = builder.build(jaxpr, definition)
+    built, count = builder.build(jaxpr, definition, keeps_losses), len(result.leaves)
+    graph, losses = Graph(built.inputs, built.ops, built.outputs[:count]), built.outputs[count:]
     constants = [array for array, _ in builder.lifted.values()]
     leaves += [Leaf("<closure>", None, (str(i),), Role.CLOSURE) for i in range(len(constants))]
     carried = find_carried(graph, leaves, result.leaves)
     weak = [aval.weak_type for aval in jaxpr.out_avals]
-    return Captured(graph, leaves, constants, carried, weak, result, jaxpr, definition)
+    return Captured(graph, losses, leaves, constants, carried, weak, result, jaxpr, definition)

@@ -1,9 +1,10 @@
 # What `autoshard train` runs when it is given no config: a small byte-level Llama learns
-# Python's built-in help text on 8 simulated devices.
+# Python's built-in help text on 8 simulated devices, with pipeline, data and tensor parallelism.
 simulate: 8
-mesh: {dp: 2, tp: 4}
+mesh: {pp: 2, dp: 2, tp: 2}
 
 strategies:
+  - Pipeline: {axis: pp, split: blocks, microbatches: 2}
   - DataParallel: dp
   - TensorParallel:
       axis: tp

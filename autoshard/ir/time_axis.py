@@ -32,7 +32,7 @@ def position_along(axes: Axes, sizes: AxisSizes) -> Any:
     """Like `lax.axis_index`, for axes that may include `TIME`."""
     if TIME not in axes:
         return lax.axis_index(axes)
-    position = 0
+    position: Any = 0
     for axis in axes:
         position = position * sizes[axis] + (_now.get() if axis == TIME else lax.axis_index(axis))
     return position

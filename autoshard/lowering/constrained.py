@@ -21,7 +21,7 @@ class ConstrainedEvaluator(Evaluator):
         self._mesh, self._layout = mesh, layout
 
     def _pin(self, x: Any, placement: Placement) -> Any:
-        """A partial sum is pinned as reduced: left open, XLA has been seen to misplace its tiles."""
+        """A partial sum is pinned as reduced. Left open, XLA can misplace its tiles."""
         if not placement.dims:
             return x
         return lax.with_sharding_constraint(x, NamedSharding(self._mesh, placement.spec))

@@ -33,7 +33,7 @@ def compile_for(
     donated: Collection[int],
     saves_memory: bool = False,
 ) -> jax.stages.Compiled:
-    """With `saves_memory`, a CPU runs operations in the order that needs least, not side by side."""
+    """With `saves_memory`, a CPU takes operations in the order that needs least memory."""
 
     def parallel_step(*args: Any) -> list[Any]:
         return function(*args)

@@ -22,6 +22,7 @@ from autoshard.passes.microbatch.timeline import Timeline
 from autoshard.passes.partition import partition
 from autoshard.passes.pipeline.branches import open_update_branches
 from autoshard.passes.pipeline.options import chunks_for_each_stage, microbatch_count
+from autoshard.passes.pipeline.remat import WideRemat
 from autoshard.passes.pipeline.stacks import Stacked, cut_stack, find_stack
 from autoshard.passes.pipeline.stages import Shape, Staged, make_stages
 from autoshard.passes.place import Placed, place, with_inner_constraints
@@ -62,7 +63,9 @@ class Partitioned:
 
 
 def _prepared(captured: Captured, request: Request) -> Graph:
-    graph = captured.graph
+    graph = Graph(
+        captured.graph.inputs, captured.graph.ops, (*captured.graph.outputs, *captured.losses)
+    )
     if request.fsdp and request.fsdp.stage == 3 and not request.pipeline:
         pairs = zip(graph.inputs, captured.leaves, strict=True)
         graph = release_weights(
@@ -118,7 +121,7 @@ def _partition_unstaged(captured: Captured, target: Target, request: Request) ->
 
 
 def _partition_staged(
-    captured: Captured, target: Target, request: Request, bypassed: Collection[int]
+    captured: Captured, graph: Graph, target: Target, request: Request, bypassed: Collection[int]
 ) -> Partitioned:
     pipeline, leaves = request.pipeline, captured.leaves
     assert pipeline is not None
@@ -127,7 +130,6 @@ def _partition_staged(
         {**target.sizes, **dict.fromkeys(pipeline.axes, 1)},
     )
     chunks = chunks_for_each_stage(pipeline, stages)
-    graph = _prepared(captured, request)
     batch = find_batch(leaves, graph.inputs, request.arguments, request.batch)
     rows = graph.inputs[batch[0]].shape[0] // group_size(request.batch_axes, sizes)
     shape = Shape(stages, chunks, microbatch_count(pipeline, stages, chunks, rows or 1))
@@ -151,7 +153,8 @@ def _partition_staged(
         for i in placed.settled
         if (stage := request.stage_of(stacked.leaves[i])) is not None
     }
-    skipped = {part for position in bypassed for part in stacked.outputs[position]}
+    unwanted = (*bypassed, *range(len(captured.graph.outputs), len(stacked.outputs)))
+    skipped = {part for position in unwanted for part in stacked.outputs[position]}
     staged = make_stages(local, timed, stacked, placed.weights, pipeline, shape, kept_on, skipped)
     for program in staged.programs:
         if program.work is None:
@@ -171,9 +174,16 @@ def partition_step(
     captured: Captured, target: Target, request: Request, bypassed: Collection[int]
 ) -> Partitioned:
     """Places and partitions a step. No program need make the `bypassed` outputs."""
-    if request.pipeline:
-        return _partition_staged(captured, target, request, bypassed)
-    return _partition_unstaged(captured, target, request)
+    if not request.pipeline:
+        return _partition_unstaged(captured, target, request)
+    graph = _prepared(captured, request)
+    try:
+        return _partition_staged(captured, graph, target, request, bypassed)
+    except WideRemat as wide:
+        partitioned = _partition_staged(
+            captured, wide.removed_from(graph), target, request, bypassed
+        )
+        return dataclasses.replace(partitioned, notes=[*partitioned.notes, str(wide)])
 
 
 def _without_constraints(graph: Graph) -> Graph:

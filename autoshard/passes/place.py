@@ -174,5 +174,10 @@ def place(
     read = {value for op in graph.ops for value in op.inputs}
     settled = [i for i in others if i in given or graph.inputs[i] in read]
     return Placed(
-        layout, sharding, batch, weights, settled, list(sharding.notes) if sharding else []
+        layout,
+        sharding,
+        batch,
+        weights,
+        settled,
+        list(dict.fromkeys(sharding.notes)) if sharding else [],
     )

@@ -70,7 +70,7 @@ def initialise(
     ]
     arguments, step = plan_step(state_of(stand_ins))
     planned = dict(zip(map(id, arguments.leaves), step.program.input_shardings, strict=False))
-    by_mesh: dict[Mesh, dict[int, PartitionSpec]] = defaultdict(dict)
+    by_mesh: dict[Any, dict[int, PartitionSpec]] = defaultdict(dict)
     for position, leaf in enumerate(stand_ins):
         sharding = planned.get(id(leaf), NamedSharding(mesh, PartitionSpec()))
         by_mesh[sharding.mesh][position] = sharding.spec

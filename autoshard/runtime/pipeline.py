@@ -85,7 +85,7 @@ class PipelineProgram:
         ]
         self._results = {
             part: (sharding_on(staged.output_stages[part], output_placements[part]), weak)
-            for parts, weak in zip(outputs, weak_outputs, strict=True)
+            for parts, weak in zip(outputs, weak_outputs, strict=False)
             for part in parts
         }
         self._given = {
@@ -100,7 +100,7 @@ class PipelineProgram:
         self._donated = {staged.inputs[part] for index in donated for part in inputs[index]}
 
     def _donations(self, program: StageProgram) -> set[Value]:
-        """Accumulators, and donated state in the update that replaces it, if nothing reads it later."""
+        """Accumulators, and donated state in the update that replaces it and reads it last."""
         if program.part != FINISH:
             return set(program.accumulators)
         staged = self._staged

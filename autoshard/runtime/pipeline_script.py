@@ -107,7 +107,7 @@ def write_script(staged: Staged) -> Script:
         for before, after in program.accumulators.items()
     }
     steps: list[Run | Send] = list(sends(None, 0))
-    outputs = {}
+    outputs: dict[int, int] = {}
     for program, microbatch in _in_order(staged):
         reads = [
             slot(v, program.sources.get(v), program.stage, microbatch) for v in program.graph.inputs

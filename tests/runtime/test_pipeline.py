@@ -177,14 +177,30 @@ def test_norms_and_checks_span_the_stages(tx, model):
     assert max(c.bytes for c in parallel.plan(*args).collectives if c.axes == ("pp",)) <= 4 * 8 * 4
 
 
+def test_weight_decay_in_the_loss_moves_no_weights():
+    def loss(params, x):
+        return (jnp.tanh(x @ params["a"]) @ params["b"]).mean() + optax.tree.norm(params)
+
+    plan = check(
+        jax.value_and_grad(loss),
+        {name: THREE[name] for name in "ab"},
+        X,
+        mesh=pp(2),
+        strategies=[ash.Pipeline("pp")],
+    )
+    assert max(collective.bytes for collective in plan.collectives) < THREE["a"].nbytes
+
+
 def test_a_nan_on_one_stage_stops_every_stages_update():
     model, optimizer = state_maker(Stack, optax.apply_if_finite(optax.sgd(0.1), 3))()
     before = jax.device_get(nnx.state(model))
 
     def step(model, optimizer, batch):
-        poisoned = lambda m: (
-            squared_error(m, batch) + jnp.sqrt(-(m.blocks[1].up.bias[...] ** 2)).sum()
-        )
+        def poisoned(model):
+            return (
+                squared_error(model, batch) + jnp.sqrt(-(model.blocks[1].up.bias[...] ** 2)).sum()
+            )
+
         optimizer.update(model, nnx.grad(poisoned)(model))
 
     ash.parallelize(pp(2), ash.Pipeline("pp"))(step)(model, optimizer, regression_batch())

@@ -110,17 +110,14 @@ class _StateSharder:
             self._placement(index).dims,
             group_size(self._axes, self._sizes),
         )
-        dims = [
-            d
-            for d in surviving_dims(self._flow, value, path)
-            if not taken[d] and value.shape[d] % parts == 0
-        ]
+        usable = surviving_dims(self._flow, value, path)
+        dims = [d for d in usable if not taken[d] and value.shape[d] % parts == 0]
         if dims and 0 not in value.shape:
             return dims[0]
         if value.shape:
             cause = (
-                "other axes split all its dimensions"
-                if all(taken)
+                "other axes split every dimension that it could take"
+                if all(taken[d] for d in usable) and any(taken)
                 else f"no free dimension of {value.shape} divides by {parts}"
             )
             name, axes = self._leaves[index].name, "*".join(self._axes)

@@ -37,7 +37,7 @@ class Couplings:
         local: bool,
     ) -> None:
         self._flow, self._layout, self._leaves, self._local = flow, layout, leaves, local
-        self._route = functools.cache(lambda *key: find_route(*key, layout.sizes))
+        self._route = functools.cache(functools.partial(find_route, sizes=layout.sizes))
         self._learned = set(weights)
         self._from_batch: set[Value] = set()
         self._round: dict[Node, int] = {}
@@ -146,11 +146,11 @@ class Couplings:
         remedy = (
             "Pass coupling='local' to use each micro-batch's own statistics, which changes results"
             if is_sum and not self._local
-            else "Make it work row by row (for a kernel, see local_map), or do without micro-batches"
+            else "Make it work row by row (see local_map), or do without micro-batches"
         )
         return CouplingError(
-            f"{origin.source}: {op.name if op else 'the step'}{self._in_module(origin.module)} needs "
-            f"the whole batch, {obstacle}. {remedy}."
+            f"{origin.source}: {op.name if op else 'the step'}{self._in_module(origin.module)} "
+            f"needs the whole batch, {obstacle}. {remedy}."
         )
 
     def _in_module(self, module: str) -> str:

@@ -14,7 +14,7 @@ from autoshard.ir.collectives import COLLECTIVES
 from autoshard.ir.flops import PRODUCTS, VIEWS, flops
 from autoshard.ir.graph import Op, Value
 from autoshard.ir.leaves import Leaf
-from autoshard.ir.origin import Origin, Phase
+from autoshard.ir.origin import Phase
 from autoshard.passes.microbatch.timeline import Timeline, is_sink
 from autoshard.passes.pipeline.cuts import Forward
 from autoshard.passes.pipeline.schedules import BACKWARD, FORWARD, WEIGHT_GRADIENTS
@@ -24,12 +24,6 @@ Work = tuple[str, int]
 """A kind of task, and a chunk."""
 
 _ALWAYS_CHEAP_BYTES = 16 * 1024
-
-
-def _is_recomputed(origin: Origin | None) -> bool:
-    while origin is not None and "rematted_computation" not in str(origin.name_stack):
-        origin = origin.caller
-    return origin is not None
 
 
 class Chunks:
@@ -49,6 +43,7 @@ class Chunks:
         self.weight_of: dict[Value, Value] = {value: value for value in weights}
         self.work: dict[Op, Work] = {}
         self.users: dict[Value, set[int]] = defaultdict(set)
+        self._from_batch: dict[Value, int] = {}  # The bytes that it takes to recompute each.
         self._pinned = self._find_pinned()
         self._made = {value for op in self._pinned for value in op.outputs}
         ops = [op for op in self._pinned if op.origin.phase is not Phase.BACKWARD]
@@ -62,7 +57,7 @@ class Chunks:
 
     def _find_pinned(self) -> list[Op]:
         timeline, pinned, made = self._timeline, [], set[Value]()
-        from_batch: dict[Value, int] = {}  # The bytes that a stage would need to recompute it.
+        from_batch = self._from_batch
         for op in self._graph.ops:
             if is_sink(op) or (
                 op not in timeline.repeated and not timeline.late.isdisjoint(op.inputs)
@@ -96,7 +91,7 @@ class Chunks:
         return pinned
 
     def _costs(self, ops: Sequence[Op], trained: Collection[Value]) -> list[float]:
-        """What lies behind a trained weight costs about twice as much again in the backward pass."""
+        """What follows a trained weight costs about twice as much again in the backward pass."""
         moving: set[Value] = set()
         costs = []
         for op in ops:
@@ -146,12 +141,17 @@ class Chunks:
             self.work[op] = BACKWARD if is_after_coupling else FORWARD, chunk
             if op.origin.module:
                 modules[op.origin.module].add(chunk)
-            for value in (*operands, *weights, *op.outputs):
+            floating = (value for value in op.inputs if self._from_batch.get(value))
+            for value in (*operands, *weights, *floating, *op.outputs):
                 self.users[value].add(chunk)
         return modules
 
+    def _anchors(self, op: Op) -> list[set[int]]:
+        """For each weight and forward value that `op` reads, the chunks that have it."""
+        return [self.users[v] for v in (*op.inputs, *self._weights_of(op)) if self.users.get(v)]
+
     def _only_serving(self, gradient_of: Mapping[Op, Value]) -> dict[Op, Value]:
-        """The operations that lead to one weight's gradient and to nothing else."""
+        """The last steps towards one weight's gradient, which serve nothing else."""
         served: dict[Value, set[Value | None]] = defaultdict(set)
         found = {}
         for op in reversed(self._graph.ops):
@@ -160,10 +160,15 @@ class Chunks:
                 if is_sink(op)
                 else set().union(*(served[v] for v in op.outputs))
             )
-            if len(ends) == 1 and (weight := next(iter(ends))) is not None:
+            if (
+                len(ends) == 1
+                and not self._weights_of(op)
+                and (weight := next(iter(ends))) is not None
+            ):
                 found[op] = weight
+            is_anchored = bool(self._anchors(op))
             for value in op.inputs:
-                served[value] |= ends if len(ends) == 1 else {None}
+                served[value] |= ends if len(ends) == 1 and not is_anchored else {None}
         return found
 
     def _assign_backward(
@@ -175,48 +180,29 @@ class Chunks:
         for op in self._pinned:
             if op in self.work:
                 continue
-            known = (
-                value for value in (*op.inputs, *self._weights_of(op)) if self.users.get(value)
-            )
-            anchors = [self.users[value] for value in known]
+            anchors = self._anchors(op)
             flowing = [
                 self._chunk_of(v) for v in op.inputs if v in self._made and not self.users.get(v)
             ]
-            if not flowing and anchors and _is_recomputed(op.origin):
-                chunk = max(map(min, anchors))
-                self.users |= {value: {chunk} for value in op.outputs}
-            else:
-                anchors += [
-                    modules.get(op.origin.module, set()),
-                    homes[serving[op]] if op in serving else set(),
-                ]
-                limit = min(flowing, default=last)
-                chunk = min(
-                    max((c for c in anchor if c <= limit), default=limit) for anchor in anchors
-                )
+            anchors += [
+                modules.get(op.origin.module, set()),
+                homes[serving[op]] if op in serving else set(),
+            ]
+            limit = min(flowing, default=last)
+            chunk = min(max((c for c in anchor if c <= limit), default=limit) for anchor in anchors)
             self.work[op] = BACKWARD, chunk
 
     def _check_directions(self) -> None:
-        """The second pass runs from the last chunk to the first. Recomputation may move up to it."""
-        for op in reversed(self._pinned):
-            kind, chunk = self.work[op]
-            for producer in (
-                self._timeline.producers[value] for value in op.inputs if value in self._made
-            ):
-                if (
-                    kind != BACKWARD
-                    or self.work[producer][0] != BACKWARD
-                    or self.work[producer][1] >= chunk
-                ):
-                    continue
-                if producer.origin.phase is not Phase.BACKWARD:
+        """The second pass runs from the last chunk to the first."""
+        for op, (_, chunk) in self.work.items():
+            for producer in (self._timeline.producers[v] for v in op.inputs if v in self._made):
+                if self.work[producer][0] == BACKWARD and self.work[producer][1] < chunk:
                     raise CouplingError(
                         f"{producer.origin.source}: {producer.name} needs a value of the whole "
                         "batch, and later stages need its result, so a pipeline cannot be exact. "
                         "Pass coupling='local' to use each micro-batch's own statistics, which "
                         "changes results."
                     )
-                self.work[producer] = BACKWARD, chunk
 
     def _put_off_weight_gradients(self) -> None:
         """No other chunk waits for them."""

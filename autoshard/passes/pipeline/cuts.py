@@ -92,7 +92,8 @@ def by_prefix(forward: Forward, prefix: str, count: int) -> Split:
         if not any(covers(prefix, path) for path in spans):
             raise _unknown(prefix, spans)
         raise ShardingError(
-            f"Pipeline's split {prefix!r} holds no numbered or stacked layers. Name their container, or give cuts."
+            f"Pipeline's split {prefix!r} holds no numbered or stacked layers. "
+            "Name their container, or give cuts."
         )
     if len(layers) < count:
         raise ShardingError(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from autoshard.ir.flops import VIEWS
 from autoshard.ir.graph import Graph, Op, Value, in_running_order
@@ -49,7 +50,8 @@ class StageProgram:
     def name(self) -> str:
         if self.work:
             return f"{self.work[0]} {self.work[1]}"
-        return f"{({SHARE: 'share', START: 'start', BETWEEN: 'couple'}).get(self.part, 'update')} {self.stage}"
+        names = {SHARE: "share", START: "start", BETWEEN: "couple", FINISH: "update"}
+        return f"{names[self.part]} {self.stage}"
 
 
 class _Splitter:
@@ -121,7 +123,7 @@ def _pack_scalars(programs: Sequence[StageProgram]) -> None:
     for program in programs:
         by_dtype = defaultdict(list)
         for value in program.exports if program.part in (BETWEEN, FINISH) else ():
-            if not value.shape and jnp.issubdtype(value.dtype, jnp.number):
+            if not value.shape and isinstance(value.dtype, np.dtype):
                 by_dtype[value.dtype].append(value)
         for dtype, scalars in by_dtype.items():
             packed = Value((len(scalars),), dtype)

@@ -1,4 +1,4 @@
-"""A schedule is data: for each stage, its tasks in order. One simulation checks and times them all."""
+"""A schedule is data: each stage's tasks in order. One simulation checks and times them all."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from autoshard.errors import ShardingError
 from autoshard.ir.flops import flops
-from autoshard.ir.graph import Graph, Op, Value, substitute
+from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.origin import Phase
 from autoshard.passes.microbatch.accumulators import accumulator
@@ -15,9 +15,10 @@ from autoshard.passes.pipeline import cuts
 from autoshard.passes.pipeline.chunks import Chunks, Work
 from autoshard.passes.pipeline.options import choose_schedule
 from autoshard.passes.pipeline.programs import StageProgram, split_programs
+from autoshard.passes.pipeline.remat import check_remats
 from autoshard.passes.pipeline.schedules import BACKWARD, FORWARD, Timed, make_orders, simulate
 from autoshard.passes.pipeline.stacks import PIECE, Stacked
-from autoshard.passes.pipeline.waves import assign_stages, find_owners
+from autoshard.passes.pipeline.waves import assign_stages, find_owners, reductions_of_state
 from autoshard.strategies import Pipeline
 
 
@@ -53,22 +54,6 @@ class Staged:
     output_stages: list[int]
     timeline: list[Timed]
     notes: list[str]
-
-
-def _without_wide_barriers(graph: Graph, chunks: Chunks) -> Graph | None:
-    """A remat around several chunks would tie their backward passes to one stage."""
-
-    def is_wide(op: Op) -> bool:
-        weights = (w for value in op.inputs for w in chunks.weights_read.get(value, ()))
-        used = [chunks.users[weight] for weight in weights if chunks.users[weight]]
-        return bool(used) and not set.intersection(*used)
-
-    wide = {op for op in graph.ops if op.params.get("of_remat") and is_wide(op)}
-    same = {
-        after: before for op in wide for after, before in zip(op.outputs, op.inputs, strict=True)
-    }
-    kept = tuple(op for op in graph.ops if op not in wide)
-    return substitute(Graph(graph.inputs, kept, graph.outputs), same) if wide else None
 
 
 def _find_cuts(
@@ -125,27 +110,28 @@ def make_stages(
     stages, last = shape.stages, shape.stages * shape.chunks - 1
     timeline = Timeline(graph, timed, leaves)
     graph = roll(timeline, prologue_passes(timeline), shape.microbatches)
-    while True:
-        timeline = Timeline(graph, timed, leaves)
-        coupling = timeline.couplings[0].origin.source if timeline.couplings else None
-        schedule, notes = choose_schedule(pipeline, shape.chunks, coupling)
-        updates = {
-            graph.outputs[o]: graph.inputs[i] for o, i in stacked.carried.items() if i in weights
-        }
-        owners = find_owners(
-            timeline, {new: old for new, old in updates.items() if new in timeline.late}
-        )
-        chunks = Chunks(timeline, leaves, set(owners.values()))
-        split, positions = _find_cuts(chunks, pipeline, shape)
-        gradients = {
-            s: owners[s.outputs[0]]
-            for s in timeline.sinks
-            if s.outputs[0] in owners and s.origin.phase is Phase.BACKWARD
-        }
-        chunks.assign(positions, gradients, schedule == "zero-bubble")
-        if (opened := _without_wide_barriers(graph, chunks)) is None:
-            break
-        graph = opened
+    timeline = Timeline(graph, timed, leaves)
+    coupling = timeline.couplings[0].origin.source if timeline.couplings else None
+    schedule, notes = choose_schedule(pipeline, shape.chunks, coupling)
+    updates = {
+        graph.outputs[o]: graph.inputs[i] for o, i in stacked.carried.items() if i in weights
+    }
+    owners = find_owners(
+        timeline, {new: old for new, old in updates.items() if new in timeline.late}
+    )
+    chunks = Chunks(timeline, leaves, set(owners.values()))
+    split, positions = _find_cuts(chunks, pipeline, shape)
+    gradients = {
+        s: owners[s.outputs[0]]
+        for s in timeline.sinks
+        if s.outputs[0] in owners and s.origin.phase is Phase.BACKWARD
+    }
+    chunks.assign(positions, gradients, schedule == "zero-bubble")
+    check_remats(graph, chunks)
+    # Losses that nothing returns have shown the way through the stages, and can go now.
+    outputs = tuple(value for i, value in enumerate(graph.outputs) if i not in bypassed)
+    live = set(without_dead_ops(Graph(graph.inputs, graph.ops, outputs)).ops)
+    work = {op: task for op, task in chunks.work.items() if op in live}
 
     homes = {
         weight: min(chunks.users[weight]) % stages for weight in leaves if chunks.users[weight]
@@ -157,7 +143,9 @@ def make_stages(
         if len(parts) > 1
         for stage, i in enumerate(parts)
     }
-    accumulators = {sink: accumulator(sink, shape.microbatches) for sink in timeline.sinks}
+    accumulators = {
+        sink: accumulator(sink, shape.microbatches) for sink in timeline.sinks if sink in live
+    }
     adding = {
         each: _sink_work(sink, timeline, chunks.work, last) for sink, each in accumulators.items()
     }
@@ -167,11 +155,14 @@ def make_stages(
     ]
     totals = {each.add.outputs[0]: task[1] % stages for each, task in adding.items()}
     owned = {value: homes[owner] for value, owner in owners.items() if owner in homes}
-    late_stages = assign_stages(once, totals, owned, stages - 1)
-
-    made_on = {value: stage for op, stage in late_stages.items() for value in op.outputs}
-    for position, index in stacked.carried.items():
-        homes.setdefault(graph.inputs[index], made_on.get(graph.outputs[position], 0))
+    # Optimizer state lives where its update runs, and only then can its own sums be placed.
+    for _ in range(2):
+        late_stages = assign_stages(
+            once, totals, owned, stages - 1, reductions_of_state(timeline, homes)
+        )
+        made_on = {value: stage for op, stage in late_stages.items() for value in op.outputs}
+        for position, index in stacked.carried.items():
+            homes.setdefault(graph.inputs[index], made_on.get(graph.outputs[position], 0))
     output_stages = [
         homes[graph.inputs[stacked.carried[position]]]
         if position in stacked.carried
@@ -181,9 +172,7 @@ def make_stages(
     wanted = [
         None if position in bypassed else stage for position, stage in enumerate(output_stages)
     ]
-    programs = split_programs(
-        timeline, ops, chunks.work, adding, late_stages, homes, wanted, stages
-    )
+    programs = split_programs(timeline, ops, work, adding, late_stages, homes, wanted, stages)
     for program in sorted(programs, key=lambda program: program.stage):
         for value in program.graph.inputs:
             homes.setdefault(value, program.stage)

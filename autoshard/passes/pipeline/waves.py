@@ -9,8 +9,9 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Op, Value
-from autoshard.passes.microbatch.timeline import Timeline, is_sink
+from autoshard.passes.microbatch.timeline import Timeline, ancestors, is_sink
 
 
 def find_owners(timeline: Timeline, updates: Mapping[Value, Value]) -> dict[Value, Value]:
@@ -29,8 +30,26 @@ def find_owners(timeline: Timeline, updates: Mapping[Value, Value]) -> dict[Valu
     return owners
 
 
+def reductions_of_state(timeline: Timeline, homes: Mapping[Value, int]) -> dict[Op, int]:
+    """Where to sum up state that no micro-batch touches, as for a norm: where it lies."""
+    serving = ancestors(timeline.graph, timeline.repeated)
+    lies_on, stages = {value: stage for value, stage in homes.items() if value.shape}, {}
+    for op in timeline.graph.ops:
+        sources = [(value.nbytes, lies_on[value]) for value in op.inputs if value in lies_on]
+        if sources and op not in serving and timeline.late.isdisjoint(op.outputs):
+            if op.name.startswith("reduce_") or op.name in PRODUCTS:
+                stages[op] = max(sources)[1]
+            else:
+                lies_on |= dict.fromkeys(op.outputs, max(sources)[1])
+    return stages
+
+
 def assign_stages(
-    ops: Sequence[Op], totals: Mapping[Value, int], homes: Mapping[Value, int], last: int
+    ops: Sequence[Op],
+    totals: Mapping[Value, int],
+    homes: Mapping[Value, int],
+    last: int,
+    fixed: Mapping[Op, int],
 ) -> dict[Op, int]:
     """The stage of each of `ops` that does not float.
 
@@ -41,7 +60,9 @@ def assign_stages(
     stage_of, stages = dict(totals), {}
     for op in ops:
         placed = [value for value in op.inputs if value in stage_of]
-        if placed and placed[0] in totals:
+        if op in fixed:
+            stage = fixed[op]
+        elif placed and placed[0] in totals:
             stage = totals[placed[0]]
         elif op.effectful or any(math.prod(value.shape) != 1 for value in placed):
             largest = max(((v.nbytes, stage_of[v]) for v in placed), default=(0, last))[1]
