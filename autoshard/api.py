@@ -12,13 +12,13 @@ from jax.sharding import Mesh
 from autoshard.capture import compat
 from autoshard.capture.arguments import Arguments, Parameters
 from autoshard.capture.nnx_objects import FlatteningCache
-from autoshard.capture.primitives import rank_needed, to_constraint
 from autoshard.capture.step import capture
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf
-from autoshard.ir.placement import Placement, check_axes, group_size
+from autoshard.ir.placement import Placement, group_size
 from autoshard.lowering.program import LOWERINGS
+from autoshard.passes.check_strategies import check_strategies
 from autoshard.passes.compile import partition_step
 from autoshard.passes.pipeline.options import chunks_for_each_stage
 from autoshard.passes.request import Request, Target
@@ -26,7 +26,7 @@ from autoshard.report.plan import Plan
 from autoshard.runtime.executable import Executable, unchanged_state
 from autoshard.runtime.initialise import initialise
 from autoshard.runtime.storage import Storage
-from autoshard.strategies import FSDP, AxisStrategy, Microbatch, Pipeline, Place, Schedule, Strategy
+from autoshard.strategies import FSDP, Pipeline, Place, Schedule, Strategy
 
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
@@ -42,6 +42,7 @@ class _Settings:
     like: "ParallelStep | None"
     lowering: str
     strict: bool
+    hardware: Any
 
 
 class ParallelStep:
@@ -214,7 +215,13 @@ class ParallelStep:
             captured, target, request, unchanged_state(captured, set(donated))
         )
         executable = Executable(
-            captured, partitioned, arguments, settings.mesh, settings.lowering, donated
+            captured,
+            partitioned,
+            arguments,
+            settings.mesh,
+            settings.lowering,
+            donated,
+            settings.hardware,
         )
         if settings.strict and (fallbacks := executable.plan.fallbacks):
             listed = "".join(f"\n  {f.source}: {f.operation}: {f.reason}" for f in fallbacks[:10])
@@ -222,49 +229,6 @@ class ParallelStep:
                 f"strict=True forbids running operations whole on every device:{listed}"
             )
         return executable
-
-
-def _check_strategies(mesh: Mesh, strategies: Sequence[Strategy], lowering: str) -> None:
-    sharded = [strategy for strategy in strategies if isinstance(strategy, FSDP)]
-    if len(sharded) > 1:
-        raise ShardingError(
-            "FSDP is given twice. Give one FSDP all its axes, as in FSDP(('a', 'b'))."
-        )
-    if sharded and sharded[0].reduce_dtype is not None and lowering == "jit":
-        raise ShardingError(
-            "With lowering='jit' XLA writes the reductions, so FSDP's reduce_dtype cannot apply. "
-            "Remove one of the two."
-        )
-    if sum(isinstance(strategy, Microbatch | Pipeline) for strategy in strategies) > 1:
-        raise ShardingError(
-            "Give only one Microbatch or Pipeline. A pipeline accumulates gradients itself: set "
-            "its microbatches=."
-        )
-    roles: dict[str, str] = {}
-    for strategy in strategies:
-        if not isinstance(strategy, Strategy):
-            raise ShardingError(
-                f"{strategy!r} is not a strategy. After the mesh, parallelize takes the likes of "
-                "DataParallel('dp'), each as an argument of its own, and returns a decorator."
-            )
-        name = type(strategy).__name__
-        if isinstance(strategy, AxisStrategy):
-            check_axes(strategy.axes, mesh.shape, name)
-            for axis in strategy.axes:
-                if axis in roles and not roles[axis] == name == "TensorParallel":
-                    raise ShardingError(
-                        f"Axis {axis!r} has two conflicting roles, {roles[axis]} and {name}. "
-                        "Give each its own mesh axis."
-                    )
-                roles[axis] = name
-        elif isinstance(strategy, Place):
-            for path, placement in (
-                *strategy.placements.items(),
-                *(strategy.outputs or {}).items(),
-            ):
-                constraint = to_constraint(placement, rank_needed(placement), name)
-                named = [*Placement(constraint.dims).axes, *constraint.replicated]
-                check_axes(named, mesh.shape, f"Place({path!r})")
 
 
 def parallelize(
@@ -278,6 +242,7 @@ def parallelize(
     like: ParallelStep | None = None,
     lowering: str = "shard_map",
     strict: bool = False,
+    hardware: Any = None,
 ) -> Callable[[Callable[..., Any]], ParallelStep]:
     """A decorator that runs a one-device step on `mesh`, with the same results.
 
@@ -289,13 +254,14 @@ def parallelize(
         like: Another parallel step whose state this one reads where it lies.
         lowering: "shard_map" emits each collective itself. "jit" hands the placements to XLA.
         strict: Whether a fallback is an error.
+        hardware: What the plan's estimates assume, if not the mesh's own kind of device.
     """
     if not isinstance(mesh, Mesh):
         raise ShardingError(
             f"parallelize takes a mesh first, not a {type(mesh).__name__}: write "
             "@parallelize(make_mesh({'dp': -1}), DataParallel('dp'))."
         )
-    _check_strategies(mesh, strategies, lowering)
+    check_strategies(mesh, strategies, lowering)
     if lowering not in LOWERINGS:
         raise ShardingError(f"lowering is {lowering!r}, but must be one of {LOWERINGS}.")
     if like is not None and not isinstance(like, ParallelStep):
@@ -313,5 +279,7 @@ def parallelize(
             f"batch= takes argument names, positions or leaf paths, not a {type(batch).__name__}."
         )
     static, donate = (static_argnums, static_argnames), (donate_argnums, donate_argnames)
-    settings = _Settings(mesh, strategies, static, donate, selectors, like, lowering, strict)
+    settings = _Settings(
+        mesh, strategies, static, donate, selectors, like, lowering, strict, hardware
+    )
     return lambda function: ParallelStep(function, settings)

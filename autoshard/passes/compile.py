@@ -43,6 +43,7 @@ class Partitioned:
         batch: The inputs that were split as the batch.
         settled: The other inputs that the step reads or that something placed.
         staged: Under a pipeline, the programs that run in place of `local`.
+        placed: What led to the layout. A graph that builds state has none.
     """
 
     whole: Graph
@@ -52,6 +53,7 @@ class Partitioned:
     settled: Sequence[int] = ()
     notes: Sequence[str] = ()
     staged: Staged | None = None
+    placed: Placed | None = None
 
     @property
     def input_placements(self) -> list[Placement]:
@@ -117,7 +119,9 @@ def _partition_unstaged(captured: Captured, target: Target, request: Request) ->
         )
         placed.notes.append(f"The model runs over {count} micro-batches {passes}")
     local = _with_fsdp_order(local, placed, target, request)
-    return Partitioned(graph, placed.layout, local, placed.batch, placed.settled, placed.notes)
+    return Partitioned(
+        graph, placed.layout, local, placed.batch, placed.settled, placed.notes, None, placed
+    )
 
 
 def _partition_staged(
@@ -167,6 +171,7 @@ def _partition_staged(
         placed.settled,
         [*placed.notes, *staged.notes],
         staged,
+        placed,
     )
 
 

@@ -28,6 +28,7 @@ class Placed:
 
     Attributes:
         weights: The float arrays that are neither the batch nor optimizer state.
+        annotations: The constraint that each annotated input was given.
         settled: The inputs outside the batch that the step reads or that something placed.
     """
 
@@ -37,6 +38,7 @@ class Placed:
     weights: Sequence[int]
     settled: Sequence[int]
     notes: list[str]
+    annotations: Mapping[int, Constraint]
 
 
 def with_inner_constraints(flow: Flow, given: Mapping[Node, Constraint]) -> dict[Node, Constraint]:
@@ -180,4 +182,5 @@ def place(
         weights,
         settled,
         list(dict.fromkeys(sharding.notes)) if sharding else [],
+        given,
     )

@@ -12,11 +12,9 @@ from autoshard.capture.arguments import Arguments, ArrayType, Template
 from autoshard.capture.step import Captured
 from autoshard.lowering.program import Program
 from autoshard.passes.compile import Partitioned
-from autoshard.report.pipeline import read_pipeline, read_transfers
 from autoshard.report.plan import Plan
-from autoshard.report.traffic import read_traffic
+from autoshard.report.reading import read_plan
 from autoshard.runtime.pipeline import PipelineProgram
-from autoshard.runtime.pipeline_script import Send
 from autoshard.runtime.placing import place
 
 
@@ -39,7 +37,9 @@ class Executable:
         mesh: Mesh,
         lowering: str,
         donated: Collection[int] = (),
+        hardware: Any = None,
     ) -> None:
+        self._hardware = hardware
         self.captured, self.partitioned = captured, partitioned
         self._mesh, self._lowering, self._template = mesh, lowering, Template.of(arguments)
         donated = frozenset(donated)
@@ -65,33 +65,19 @@ class Executable:
 
     @functools.cached_property
     def plan(self) -> Plan:
-        program, inputs = self.program, self.captured.graph.inputs
-        collectives, fallbacks = read_traffic(
-            self.partitioned, program.platform, self._lowering == "jit"
-        )
-        leaves, pipeline = self.captured.leaves, None
-        if (staged := self.partitioned.staged) and isinstance(program, PipelineProgram):
-            sends = (step for step in program.script.steps if isinstance(step, Send))
-            sent = ((s.sender, s.source, s.target, value) for s in sends for value in s.values)
-            transfers = read_transfers(staged, sent, self.captured.definition.source)
-            collectives += transfers
-            leaves, pipeline = staged.stacked.leaves, read_pipeline(staged, transfers)
-        given = program.input_shardings[: len(inputs) - len(self._constants)]
-        return Plan(
+        shardings = self.program.input_shardings
+        given = shardings[: len(shardings) - len(self._constants)]
+        return read_plan(
+            self.captured,
+            self.partitioned,
             self._mesh,
             self._lowering,
-            dict(zip(self._names, program.input_shardings, strict=True)),
-            tuple(leaves[index].name for index in self.partitioned.batch),
-            collectives,
-            fallbacks,
-            tuple(self.partitioned.notes),
-            pipeline,
-            _types={
-                n: jax.ShapeDtypeStruct(v.shape, v.dtype)
-                for n, v in zip(self._names, inputs, strict=True)
-            },
-            _shardings=functools.partial(self._template.shaped_like_arguments, given),
-            _compile=program.executables,
+            hardware=self._hardware,
+            donated=self._donated,
+            returned=self._returned,
+            input_shardings=shardings,
+            shaped_shardings=functools.partial(self._template.shaped_like_arguments, given),
+            compile_programs=self.program.executables,
         )
 
     def _all_outputs(self, inputs: Sequence[Any], results: list[Any]) -> list[Any]:

@@ -16,7 +16,7 @@ from autoshard.ir.placement import Axes, Placement
 from autoshard.lowering.stage import compile_stage, stacked_sharding
 from autoshard.passes.compile import Partitioned
 from autoshard.passes.pipeline.programs import FINISH, StageProgram
-from autoshard.runtime.pipeline_script import Run, Send, write_script
+from autoshard.passes.pipeline.script import Run, Send, write_script
 
 _RUNS_AHEAD = 8
 """Further ahead, XLA:CPU deadlocks, and elsewhere queued results would fill the memory."""
