@@ -5,12 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from autoshard.cli import train
+from autoshard.cli import launch, train
 from autoshard.cli.terminal import show
 from autoshard.errors import ShardingError
 
 # Each has `add_parser(subcommands)`, which sets `run` to a function of the parsed arguments.
-COMMANDS = (train,)
+# That returns the exit status, or None for success.
+COMMANDS = (train, launch)
 
 # What shells report for a process that a signal ended.
 INTERRUPTED = 130
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_parser(subcommands)
     arguments = parser.parse_args(argv)
     try:
-        arguments.run(arguments)
+        return arguments.run(arguments) or 0
     except ShardingError as error:
         show(f"autoshard: error: {error}", sys.stderr)
         return 1
@@ -38,4 +39,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout once more on exit, which would raise again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
-    return 0
