@@ -1,11 +1,13 @@
 """Devices and meshes."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
@@ -39,8 +41,46 @@ def simulate(n: int) -> None:
         )
 
 
+def is_virtual(device: Any) -> bool:
+    """Whether it came from `virtual_devices`."""
+    return getattr(device, "is_virtual", False)
+
+
+def _slice_of(device: Any) -> int:
+    return getattr(device, "slice_index", None) or 0
+
+
+def _hosts_first(device: Any) -> tuple[int, int]:
+    return _slice_of(device), device.process_index
+
+
+def arrange(devices: Sequence[Any], sizes: Sequence[int]) -> np.ndarray:
+    """A grid whose last axes lie inside a host or a TPU slice, and whose first cross them."""
+    ordered = sorted(devices, key=_hosts_first)
+    slices = [list(members) for _, members in itertools.groupby(ordered, _slice_of)]
+    if devices[0].platform != "tpu" or is_virtual(devices[0]) or len(set(map(len, slices))) > 1:
+        return np.array(ordered, object).reshape(sizes)
+    # Inside a slice the torus joins all chips alike, whichever host they have.
+    across, left = [], len(slices)
+    for size in sizes:
+        across.append(math.gcd(size, left))
+        left //= across[-1]
+    inside = [size // share for size, share in zip(sizes, across, strict=True)]
+    grids = np.empty(len(slices), object)
+    for index, members in enumerate(slices):
+        grids[index] = _on_torus(members, inside)
+    return np.block(grids.reshape(across).tolist())
+
+
+def _on_torus(chips: Sequence[Any], sizes: Sequence[int]) -> np.ndarray:
+    spans = np.ptp([(*chip.coords, chip.core_on_chip) for chip in chips], axis=0) + 1
+    if math.prod(spans) != len(chips):  # A part of a slice need not be a box.
+        return np.array(chips, object).reshape(sizes)
+    return mesh_utils.create_device_mesh(sizes, chips, allow_split_physical_axes=True)
+
+
 def make_mesh(shape: Mapping[str, int], devices: Sequence[Any] | None = None) -> Mesh:
-    """A topology-aware mesh with Auto axes.
+    """A mesh with Auto axes. The last axes get the fastest links, and the first cross hosts.
 
     Args:
         shape: Each axis's name and size, outermost first. One size may be -1: it takes the rest.
@@ -56,15 +96,16 @@ def make_mesh(shape: Mapping[str, int], devices: Sequence[Any] | None = None) ->
                 f"Mesh axis {name!r} has size {size!r}. An axis needs a string for a name and a "
                 "positive whole size, or -1 to take the remaining devices."
             )
-    available = list(jax.devices() if devices is None else devices)
+    available = sorted(jax.devices(), key=_hosts_first) if devices is None else list(devices)
     open_axes = [name for name, size in shape.items() if size == -1]
     fixed = math.prod(size for size in shape.values() if size != -1)
     if len(open_axes) > 1:
         raise ShardingError(f"Only one mesh axis may be -1, but {open_axes} are. Size the others.")
     if fixed > len(available):
+        remedy = f"call autoshard.simulate({fixed}) before JAX starts"
         raise ShardingError(
             f"The mesh {dict(shape)} needs {fixed} devices, but there are only {len(available)}. "
-            f"Shrink it, or call autoshard.simulate({fixed}) before JAX starts."
+            f"Shrink it, or {remedy if devices is None else 'pass more devices'}."
         )
     if open_axes and len(available) % fixed:
         raise ShardingError(
@@ -72,9 +113,7 @@ def make_mesh(shape: Mapping[str, int], devices: Sequence[Any] | None = None) ->
             f"{len(available)} devices do not divide by {fixed}. Give it a size."
         )
     sizes = [len(available) // fixed if size == -1 else int(size) for size in shape.values()]
-    grid = mesh_utils.create_device_mesh(
-        sizes, available[: math.prod(sizes)], allow_split_physical_axes=True
-    )
+    grid = arrange(available[: math.prod(sizes)], sizes)
     return Mesh(grid, tuple(shape), axis_types=(AxisType.Auto,) * len(sizes))
 
 

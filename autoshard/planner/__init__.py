@@ -1,0 +1,1 @@
+"""Hardware, and what a partitioned step costs on it."""
