@@ -12,11 +12,13 @@ from flax import nnx
 
 from autoshard.api import ParallelStep, parallelize
 from autoshard.cli.data import Batch, load_corpus, sample_batch
-from autoshard.cli.models import choose_model
+from autoshard.cli.models import ModelRecipe, choose_model
 from autoshard.config import Config
 from autoshard.config.settings import TrainingSettings
 
 FINAL_LEARNING_RATE_SHARE = 0.1
+
+MakeState = Callable[[], tuple[nnx.Module, nnx.Optimizer]]
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Job:
     """`step(*state, batch(i))` is step `i`, where `state = step.init(make_state, batch(0))`."""
 
     step: ParallelStep
-    make_state: Callable[[], tuple[nnx.Module, nnx.Optimizer]]
+    make_state: MakeState
     batch: Callable[[int], Batch]
     summary: str
 
@@ -51,34 +53,49 @@ def learning_rate_schedule(settings: TrainingSettings) -> optax.Schedule:
     )
 
 
+def _decays(path: tuple[Any, ...], parameter: jax.Array) -> bool:
+    """Matrices decay. Scales and biases don't, even where scanned layers stack them."""
+    names = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+    return parameter.ndim > 1 and not {"scale", "bias"} & set(names[-2:])
+
+
 def _optimizer(settings: TrainingSettings) -> optax.GradientTransformation:
     adamw = optax.adamw(
         learning_rate_schedule(settings),
         weight_decay=settings.weight_decay,
-        mask=partial(jax.tree.map, lambda parameter: parameter.ndim > 1),
+        mask=partial(jax.tree.map_with_path, _decays),
     )
     if settings.clip_norm is None:
         return adamw
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), adamw)
 
 
-def prepare_job(config: Config) -> Job:
-    """Reads and checks the text and the model, but puts nothing on a device."""
-    step = parallelize(
+def _parallel_step(config: Config) -> ParallelStep:
+    return parallelize(
         config.mesh,
         *config.strategies,
         donate_argnums=(0, 1),
         lowering=config.lowering,
         strict=config.strict,
     )(train_step)
-    corpus = load_corpus(config)
-    recipe = choose_model(config, corpus)
-    transformation = _optimizer(config.training)
+
+
+def _state_maker(recipe: ModelRecipe, settings: TrainingSettings) -> MakeState:
+    transformation = _optimizer(settings)
 
     def make_state() -> tuple[nnx.Module, nnx.Optimizer]:
         model = recipe.build()
         return model, nnx.Optimizer(model, transformation, wrt=nnx.Param)
 
+    return make_state
+
+
+def prepare_job(config: Config) -> Job:
+    """Reads and checks the text and the model, but puts nothing on a device."""
+    step = _parallel_step(config)
+    corpus = load_corpus(config)
+    recipe = choose_model(config, corpus)
+    make_state = _state_maker(recipe, config.training)
     summary = (
         f"Model: {recipe.name}, {recipe.parameter_count:,} parameters\n"
         f"Text:  {corpus.name}, {len(corpus.tokens):,} tokens"

@@ -1,6 +1,7 @@
 """The reference Llama: an ordinary NNX model for one device."""
 
 from functools import partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,13 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from autoshard.config.settings import LlamaSettings
+from autoshard.config.settings import LlamaSettings, Remat
 
 Rotation = tuple[jax.Array, jax.Array]
+Kernel = Literal["xla", "cudnn"]
+
+STACKED = "stacked"
+"""Stands where a layer's number would, so that `blocks.*.mlp` names scanned layers too."""
 
 INITIALIZER = nnx.initializers.normal(stddev=0.02)
 
@@ -38,9 +43,18 @@ def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
     return turned.astype(x.dtype)
 
 
+def is_costly_to_recompute(primitive: Any, *operands: Any, **params: Any) -> bool:
+    """Selective remat keeps products with weights, and the results of fused attention."""
+    return primitive.name == "dot_product_attention_fwd_wrapper" or (
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *operands, **params)
+    )
+
+
 class Attention(nnx.Module):
-    def __init__(self, settings: LlamaSettings, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.head_dim = settings.head_width
+    def __init__(
+        self, settings: LlamaSettings, dtype: DTypeLike, kernel: Kernel, rngs: nnx.Rngs
+    ) -> None:
+        self.head_dim, self.implementation = settings.head_width, kernel
         query_dim = settings.heads * self.head_dim
         key_dim = settings.key_value_heads * self.head_dim
         self.q = Linear(settings.dim, query_dim, dtype=dtype, rngs=rngs)
@@ -54,8 +68,9 @@ class Attention(nnx.Module):
             project(x).reshape(rows, length, -1, self.head_dim)
             for project in (self.q, self.k, self.v)
         )
+        q, k = rotate(q, rotation), rotate(k, rotation)
         mixed = jax.nn.dot_product_attention(
-            rotate(q, rotation), rotate(k, rotation), v, is_causal=True
+            q, k, v, is_causal=True, implementation=self.implementation
         )
         return self.out(mixed.reshape(rows, length, -1))
 
@@ -71,10 +86,12 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, settings: LlamaSettings, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, settings: LlamaSettings, dtype: DTypeLike, kernel: Kernel, rngs: nnx.Rngs
+    ) -> None:
         norm = partial(nnx.RMSNorm, settings.dim, epsilon=settings.norm_eps, dtype=dtype, rngs=rngs)
         self.attn_norm = norm()
-        self.attn = Attention(settings, dtype, rngs)
+        self.attn = Attention(settings, dtype, kernel, rngs)
         self.mlp_norm = norm()
         self.mlp = MLP(settings, dtype, rngs)
 
@@ -83,18 +100,46 @@ class Block(nnx.Module):
         return x + self.mlp(self.mlp_norm(x))
 
 
+def run_block(block: Block, x: jax.Array, rotation: Rotation) -> jax.Array:
+    return block(x, rotation)
+
+
 class Llama(nnx.Module):
-    """Parameters are float32, and activations `dtype`. With tied embeddings there is no `head`."""
+    """Parameters are float32, and activations `dtype`. With tied embeddings there is no `head`.
+
+    A seed gives the same weights whatever the options.
+
+    Args:
+        remat: What the backward pass recomputes of each block: nothing, what is cheap, or all.
+        scan_layers: Whether the blocks' weights are stacked, and one block's code loops over them.
+        attention: The implementation of `jax.nn.dot_product_attention`.
+    """
 
     def __init__(
-        self, settings: LlamaSettings, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
+        self,
+        settings: LlamaSettings,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        remat: Remat = "none",
+        scan_layers: bool = False,
+        attention: Kernel = "xla",
+        rngs: nnx.Rngs,
     ) -> None:
         vocab_size, dim = settings.vocab_size, settings.dim
         if vocab_size is None:
             raise ValueError("Llama needs settings with a vocab_size.")
-        self.settings = settings
+
+        def make_block(key: jax.Array) -> Block:
+            return Block(settings, dtype, attention, nnx.Rngs(key))
+
+        self.settings, self.remat, self.scan_layers = settings, remat, scan_layers
         self.embed = nnx.Embed(vocab_size, dim, dtype=dtype, embedding_init=INITIALIZER, rngs=rngs)
-        self.blocks = nnx.List([Block(settings, dtype, rngs) for _ in range(settings.layers)])
+        keys = jax.random.split(rngs.params(), settings.layers)
+        self.blocks: Any = (
+            nnx.Dict({STACKED: nnx.vmap(make_block)(keys)})
+            if scan_layers
+            else nnx.List(map(make_block, keys))
+        )
         self.norm = nnx.RMSNorm(dim, epsilon=settings.norm_eps, dtype=dtype, rngs=rngs)
         if not settings.tie_embeddings:
             self.head = Linear(dim, vocab_size, dtype=dtype, rngs=rngs)
@@ -104,8 +149,18 @@ class Llama(nnx.Module):
         positions = jnp.arange(tokens.shape[1], dtype=jnp.float32)
         angles = positions[:, None, None] * rope_frequencies(self.settings)
         rotation = jnp.cos(angles), jnp.sin(angles)
-        x = self.embed(tokens)
-        for block in self.blocks:
-            x = block(x, rotation)
-        x = self.norm(x)
+        x = self.norm(self._run_blocks(self.embed(tokens), rotation))
         return self.embed.attend(x) if self.settings.tie_embeddings else self.head(x)
+
+    def _run_blocks(self, x: jax.Array, rotation: Rotation) -> jax.Array:
+        run: Any = run_block
+        if self.remat != "none":
+            policy = is_costly_to_recompute if self.remat == "selective" else None
+            # XLA cannot merge work across loops, so a scan needs no barrier against that.
+            run = nnx.remat(run, policy=policy, prevent_cse=not self.scan_layers)
+        if self.scan_layers:
+            loop = nnx.scan(run, in_axes=(0, nnx.Carry, None), out_axes=nnx.Carry)
+            return loop(self.blocks[STACKED], x, rotation)
+        for block in self.blocks:
+            x = run(block, x, rotation)
+        return x

@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from autoshard.capture import cudnn
 from autoshard.cli import hub
-from autoshard.cli.data import Corpus
+from autoshard.cli.data import Corpus, tokenize
 from autoshard.cli.llama import Llama
-from autoshard.cli.pretrained import FILE_PATTERNS, pretrained_llama
+from autoshard.cli.pretrained import FILE_PATTERNS, pretrained_llama, read_settings
 from autoshard.config import Config
 from autoshard.config.settings import LlamaSettings
 from autoshard.errors import ShardingError
@@ -30,23 +31,58 @@ class ModelRecipe:
     parameter_count: int
 
 
-def choose_model(config: Config, corpus: Corpus) -> ModelRecipe:
+def choose_model(config: Config, corpus: Corpus | None = None) -> ModelRecipe:
+    """With no text, the model is only for its shapes, and pretrained weights aren't read."""
     settings = config.model
-    dtype = jnp.dtype(settings.compute_dtype)
-    build: Build
     if settings.factory:
         name, build = settings.factory, _from_factory(settings.factory, config)
     elif settings.pretrained:
-        folder = hub.locate(settings.pretrained, config.path, FILE_PATTERNS)
-        name, build = settings.pretrained, pretrained_llama(folder, dtype)
+        name = settings.pretrained
+        folder = hub.locate(name, config.path, FILE_PATTERNS if corpus else ["config.json"])
+        sizes = read_settings(folder / "config.json")
+        options = _llama_options(config, sizes)
+        build = pretrained_llama(folder, **options) if corpus else _new_llama(config, sizes)
     else:
         sizes = settings.llama or LlamaSettings()
-        sizes = dataclasses.replace(sizes, vocab_size=sizes.vocab_size or corpus.vocab_size)
-        name, build = (
-            "Llama",
-            lambda: Llama(sizes, dtype=dtype, rngs=nnx.Rngs(config.training.seed)),
-        )
+        if sizes.vocab_size is None:
+            vocab_size = corpus.vocab_size if corpus else tokenize("", config)[1]
+            sizes = dataclasses.replace(sizes, vocab_size=vocab_size)
+        name, build = "Llama", _new_llama(config, sizes)
     return ModelRecipe(name, build, _check_and_count(name, build, config, corpus))
+
+
+def _new_llama(config: Config, sizes: LlamaSettings) -> Build:
+    options = _llama_options(config, sizes)
+    return lambda: Llama(sizes, rngs=nnx.Rngs(config.training.seed), **options)
+
+
+def _llama_options(config: Config, sizes: LlamaSettings) -> dict[str, Any]:
+    settings = config.model
+    obstacle = _why_not_cudnn(config, sizes.head_width)
+    if obstacle and settings.attention == "cudnn":
+        raise ShardingError(
+            f"{config.path}, model.attention: cuDNN's kernel needs {obstacle}. Remove the key, "
+            "and it is used wherever it can be."
+        )
+    return {
+        "dtype": jnp.dtype(settings.compute_dtype),
+        "remat": settings.remat,
+        "scan_layers": settings.scan_layers,
+        "attention": "xla" if obstacle or settings.attention == "xla" else "cudnn",
+    }
+
+
+def _why_not_cudnn(config: Config, head_width: int) -> str | None:
+    device = config.mesh.devices.flat[0]
+    capability = cudnn.compute_capability(device)
+    widest = 256 if capability >= (9, 0) else 128
+    if capability < (8, 0):
+        return f"an NVIDIA A100 or newer, but the mesh's devices are {device.device_kind}"
+    if config.model.compute_dtype != "bfloat16":
+        return "`compute_dtype: bfloat16`"
+    if head_width % 8 or head_width > widest:
+        return f"heads whose width is a multiple of 8 up to {widest}, not {head_width}"
+    return None
 
 
 def _from_factory(import_path: str, config: Config) -> Build:
@@ -71,7 +107,7 @@ def _from_factory(import_path: str, config: Config) -> Build:
     return lambda: factory(rngs=nnx.Rngs(config.training.seed), **arguments)
 
 
-def _check_and_count(name: str, build: Build, config: Config, corpus: Corpus) -> int:
+def _check_and_count(name: str, build: Build, config: Config, corpus: Corpus | None) -> int:
     """Traces the model once, since a token beyond its vocabulary would fail silently in JAX."""
     rows = (config.training.batch_size, config.training.sequence_length)
     contract = "an nnx.Module that maps tokens (rows, length) to logits (rows, length, vocabulary)"
@@ -82,7 +118,8 @@ def _check_and_count(name: str, build: Build, config: Config, corpus: Corpus) ->
             raise ShardingError(f"{name} returned {type(model).__name__}; expected {contract}.")
         return model(tokens), nnx.state(model, nnx.Param)
 
-    with jax.set_mesh(config.mesh):  # A model with partitioning metadata can't be made without.
+    # A model with partitioning metadata can't be made without a mesh.
+    with jax.sharding.use_abstract_mesh(config.mesh.abstract_mesh), cudnn.assumed_for(config.mesh):
         logits, parameters = jax.eval_shape(trace, jax.ShapeDtypeStruct(rows, jnp.int32))
     shape: tuple[int, ...] = getattr(logits, "shape", ())
     if shape[:-1] != rows:
@@ -90,7 +127,7 @@ def _check_and_count(name: str, build: Build, config: Config, corpus: Corpus) ->
             f"{name} maps tokens of shape {rows} to {shape or type(logits).__name__}; "
             f"expected {contract}."
         )
-    if (largest := int(corpus.tokens.max())) >= shape[-1]:
+    if corpus and (largest := int(corpus.tokens.max())) >= shape[-1]:
         raise ShardingError(
             f"The text has the token {largest}, but {name} has a vocabulary of {shape[-1]}. Give "
             f"it {corpus.vocab_size} or more, or set data.tokenizer to the model's own."

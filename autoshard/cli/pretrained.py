@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
 
-from autoshard.cli.llama import Llama
+from autoshard.cli.llama import STACKED, Llama
 from autoshard.cli.tensor_files import INDEX_FILE, map_tensors, read_json
 from autoshard.config.convert import field_names
 from autoshard.config.settings import LlamaSettings, RopeScaling
@@ -46,22 +45,27 @@ BLOCK_MODULES = {
 }
 
 
-def pretrained_llama(folder: Path, dtype: DTypeLike = jnp.float32) -> Callable[[], Llama]:
+def pretrained_llama(folder: Path, **options: Any) -> Callable[[], Llama]:
     """Checks the checkpoint, and returns a function for `step.init` to trace.
 
     That function closes over memory-mapped weights and casts them with jnp, so each device
-    receives only its own part, in the file's dtype.
+    receives only its own part, in the file's dtype. `options` are those of `Llama`.
     """
     settings = read_settings(folder / "config.json")
     graphdef, abstract = nnx.split(
-        nnx.eval_shape(lambda: Llama(settings, dtype=dtype, rngs=nnx.Rngs(0)))
+        nnx.eval_shape(lambda: Llama(settings, rngs=nnx.Rngs(0), **options))
     )
-    shapes = {path: variable.shape for path, variable in nnx.to_flat_state(abstract)}
+    shapes = {
+        part: variable.shape[1:] if STACKED in path else variable.shape
+        for path, variable in nnx.to_flat_state(abstract)
+        for part in _unstacked(path, settings.layers)
+    }
     weights = _match_tensors(map_tensors(folder), shapes, settings.tie_embeddings, folder)
 
     def load(path: tuple[Any, ...], variable: nnx.Variable) -> nnx.Variable:
-        weight: jax.Array = jnp.asarray(weights[path]).astype(jnp.float32)
-        return variable.replace(weight.T if _is_transposed(path) else weight)
+        parts = [jnp.asarray(weights[part]) for part in _unstacked(path, settings.layers)]
+        weight: jax.Array = (jnp.stack(parts) if STACKED in path else parts[0]).astype(jnp.float32)
+        return variable.replace(weight.mT if _is_transposed(path) else weight)
 
     return lambda: nnx.merge(graphdef, nnx.map_state(load, abstract))
 
@@ -104,6 +108,13 @@ def _rope_scaling(rope: Mapping[str, Any]) -> RopeScaling | None:
     if kind != "llama3":
         raise ShardingError(f"rope_scaling is of type {kind!r}, but must be 'llama3' or absent.")
     return RopeScaling(**{name: rope[name] for name in field_names(RopeScaling)})
+
+
+def _unstacked(path: tuple[Any, ...], layers: int) -> list[tuple[Any, ...]]:
+    """The paths that a parameter's parts have when the layers aren't scanned."""
+    if STACKED not in path:
+        return [path]
+    return [(path[0], layer, *path[2:]) for layer in range(layers)]
 
 
 def _is_transposed(path: tuple[Any, ...]) -> bool:

@@ -13,6 +13,7 @@ _NOT_NEGATIVE = Must("be 0 or more", lambda number: number >= 0)
 
 Count = Annotated[int, _ABOVE_ZERO]
 Positive = Annotated[float, _ABOVE_ZERO]
+Remat = Literal["none", "selective", "full"]
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,9 @@ class ModelSettings:
     factory: str | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
     compute_dtype: Literal["float32", "bfloat16"] = "float32"
+    remat: Remat = "none"
+    scan_layers: bool = False
+    attention: Literal["auto", "xla", "cudnn"] = "auto"
 
     def __post_init__(self) -> None:
         given = [key for key in ("llama", "pretrained", "factory") if getattr(self, key)]
@@ -89,10 +93,16 @@ class ModelSettings:
             raise ShardingError(f"{' and '.join(given)} each name a model. Keep only one.")
         if self.arguments and not self.factory:
             raise ShardingError("arguments are for a factory, but none is named. Add `factory`.")
-        if self.factory and self.compute_dtype != "float32":
+        for key in ("compute_dtype", "remat", "scan_layers", "attention"):
+            if self.factory and getattr(self, key) != getattr(ModelSettings, key):
+                raise ShardingError(
+                    f"{key} is for the reference Llama. Give a factory's model its options "
+                    "through `arguments`."
+                )
+        if self.attention == "cudnn" and self.compute_dtype != "bfloat16":
             raise ShardingError(
-                "compute_dtype is for the reference Llama. Give a factory's model its dtype "
-                "through `arguments`."
+                "cuDNN's attention needs 16-bit activations. Add `compute_dtype: bfloat16`, or "
+                "remove `attention`."
             )
 
 

@@ -1,6 +1,7 @@
 """How each operation may be split. Importing a family's module registers its rules."""
 
 from autoshard.rules import (  # noqa: F401
+    attention,
     callbacks,
     contraction,
     custom,

@@ -95,7 +95,7 @@ def test_logits_equal_an_independent_llama(write_checkpoint, tmp_path, options):
 
 def test_bfloat16_activations_leave_the_parameters_in_float32(write_checkpoint, tmp_path):
     write_checkpoint()
-    build = pretrained_llama(tmp_path / "tiny", jnp.bfloat16)
+    build = pretrained_llama(tmp_path / "tiny", dtype=jnp.bfloat16)
     assert jax.eval_shape(lambda: build()(TOKENS[None])).dtype == jnp.bfloat16
     parameters = jax.tree.leaves(jax.eval_shape(lambda: nnx.state(build())))
     assert {parameter.dtype for parameter in parameters} == {np.dtype("float32")}
