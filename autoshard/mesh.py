@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,12 +27,23 @@ def simulate(n: int) -> None:
         raise ShardingError(
             f"simulate takes a number of devices from 1 to {MAX_SIMULATED_DEVICES}, not {n!r}."
         )
+    if launched := int(os.environ.get("AUTOSHARD_DEVICES_PER_PROCESS", 0)):
+        in_all = launched * int(os.environ["AUTOSHARD_NUM_PROCESSES"])
+        if n not in (launched, in_all):
+            raise ShardingError(
+                f"simulate({n}) disagrees with `autoshard launch`, which gives each process "
+                f"{launched} device(s) and the job {in_all}. Change one, or leave one out."
+            )
+        n = launched
     try:
-        jax.config.update("jax_num_cpu_devices", int(n))
+        # This raises once JAX has started, unless the number stays the same; so change it first.
+        jax.config.update("jax_num_cpu_devices", int(n) + 1)
     except RuntimeError:
         pass  # JAX has started, which is fine if it started with these devices.
     else:
+        jax.config.update("jax_num_cpu_devices", int(n))
         jax.config.update("jax_platforms", "cpu")
+        return  # Asking for devices would start JAX, and initialize() may be yet to come.
     devices = jax.local_devices()
     if len(devices) != n or devices[0].platform != "cpu":
         raise ShardingError(

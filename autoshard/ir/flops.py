@@ -7,6 +7,17 @@ from autoshard.ir.graph import Op
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 VIEWS = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"})
 """Operations that XLA folds into their users, at no cost."""
+ATTENTION = {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 5}
+"""cuDNN's fused kernels, with the number of products in each."""
+
+
+def _attention_flops(op: Op) -> int:
+    """A kernel skips the blocks of scores that its mask rules out."""
+    queries, keys = op.inputs[:2]
+    seen = keys.shape[2 if op.params["layout"] else 1]
+    if "CAUSAL" in op.params["mask_type"].name:
+        seen = min(op.params["sliding_window_length"] or seen, (seen + 1) // 2)
+    return 2 * ATTENTION[op.name] * math.prod(queries.shape) * seen
 
 
 def flops(op: Op) -> int:
@@ -14,6 +25,8 @@ def flops(op: Op) -> int:
     if op.regions:
         inside = [sum(map(flops, region.ops)) for region in op.regions]
         return max(inside) * op.params.get("length", 1)
+    if op.name in ATTENTION:
+        return _attention_flops(op)
     elements = sum(math.prod(value.shape) for value in op.outputs)
     if op.name not in PRODUCTS:
         return 0 if op.name in VIEWS else elements

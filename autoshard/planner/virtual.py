@@ -41,6 +41,11 @@ class VirtualDevice:
     def device_kind(self) -> str:
         return self.hardware.name
 
+    @property
+    def compute_capability(self) -> str:
+        """As on a real GPU. One that the user described counts as a Hopper."""
+        return {"a100": "8.0", "b200": "10.0"}.get(self.hardware.name, "9.0")
+
     def default_memory(self) -> Any:
         return _MEMORY
 
