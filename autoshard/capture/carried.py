@@ -14,7 +14,7 @@ from autoshard.ir.leaves import Leaf
 _NEW_ARRAYS = PRODUCTS | {"gather"}
 
 
-def _is_update_of(output: Value, source: Value, producers: dict[Value, Op]) -> bool:
+def is_update_of(output: Value, source: Value, producers: dict[Value, Op]) -> bool:
     """Whether a chain of operations that keep the shape, and mix no rows, joins the two."""
     pending, seen = [output], set()
     while pending:
@@ -57,7 +57,7 @@ def find_carried(graph: Graph, inputs: Sequence[Leaf], outputs: Sequence[Leaf]) 
         ]
         named = [index for index in candidates if inputs[index].path]
         doubtful = candidates if len(candidates) > 1 or not named else ()
-        updated = (i for i in doubtful if _is_update_of(value, graph.inputs[i], producers))
+        updated = (i for i in doubtful if is_update_of(value, graph.inputs[i], producers))
         if (found := next(updated, named[0] if named else None)) is not None:
             carried[position] = found
             taken.add(found)
