@@ -5,8 +5,11 @@ from autoshard.capture.primitives import local_map, reshard
 from autoshard.config import load_config
 from autoshard.errors import CouplingError, ShardingError
 from autoshard.mesh import make_mesh, simulate
+from autoshard.planner.hardware import Hardware
+from autoshard.planner.virtual import virtual_devices
 from autoshard.report.plan import Plan
 from autoshard.rules.custom import register_rule
+from autoshard.runtime.cluster import initialize
 from autoshard.strategies import (
     FSDP,
     DataParallel,
@@ -23,6 +26,7 @@ __all__ = [
     "FSDP",
     "CouplingError",
     "DataParallel",
+    "Hardware",
     "Microbatch",
     "ParallelStep",
     "Pipeline",
@@ -33,6 +37,7 @@ __all__ = [
     "ShardingError",
     "SplitPoint",
     "TensorParallel",
+    "initialize",
     "load_config",
     "local_map",
     "make_mesh",
@@ -40,4 +45,5 @@ __all__ = [
     "register_rule",
     "reshard",
     "simulate",
+    "virtual_devices",
 ]

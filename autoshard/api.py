@@ -18,10 +18,12 @@ from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.placement import Placement, group_size
 from autoshard.lowering.program import LOWERINGS
+from autoshard.mesh import refuse_virtual
 from autoshard.passes.check_strategies import check_strategies
 from autoshard.passes.compile import partition_step
 from autoshard.passes.pipeline.options import chunks_for_each_stage
 from autoshard.passes.request import Request, Target
+from autoshard.planner.hardware import Hardware, as_hardware
 from autoshard.report.plan import Plan
 from autoshard.runtime.executable import Executable, unchanged_state
 from autoshard.runtime.initialise import initialise
@@ -42,7 +44,7 @@ class _Settings:
     like: "ParallelStep | None"
     lowering: str
     strict: bool
-    hardware: Any
+    hardware: Hardware | None
 
 
 class ParallelStep:
@@ -79,6 +81,7 @@ class ParallelStep:
         return method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_virtual(self._settings.mesh)
         arguments, executable = self._prepare(args, kwargs)
         is_tracing = compat.is_tracing()
         outputs = (executable.inline if is_tracing else executable.run)(arguments.leaves)
@@ -98,6 +101,7 @@ class ParallelStep:
                 pretrained weights, go straight to their shards.
             rest: The step's other arguments, real or abstract.
         """
+        refuse_virtual(self._settings.mesh)
         if compat.is_tracing():
             raise ShardingError(
                 "step.init compiles and runs by itself. Call it outside jit and grad."
@@ -242,7 +246,7 @@ def parallelize(
     like: ParallelStep | None = None,
     lowering: str = "shard_map",
     strict: bool = False,
-    hardware: Any = None,
+    hardware: Hardware | str | None = None,
 ) -> Callable[[Callable[..., Any]], ParallelStep]:
     """A decorator that runs a one-device step on `mesh`, with the same results.
 
@@ -278,6 +282,7 @@ def parallelize(
         raise ShardingError(
             f"batch= takes argument names, positions or leaf paths, not a {type(batch).__name__}."
         )
+    hardware = None if hardware is None else as_hardware(hardware)
     static, donate = (static_argnums, static_argnames), (donate_argnums, donate_argnames)
     settings = _Settings(
         mesh, strategies, static, donate, selectors, like, lowering, strict, hardware

@@ -5,8 +5,14 @@ from typing import Any
 
 import jax
 from jax._src import config as private_config
+from jax._src import distributed, xla_bridge
 from jax._src.array import ArrayImpl as ArrayImpl
+from jax._src.cudnn import fused_attention_stablehlo
+from jax._src.lib import _jax
+from jax.extend.backend import register_backend_factory
 from jax.extend.core import get_opaque_trace_state
+
+cudnn_attention = fused_attention_stablehlo
 
 with jax.core.eval_context():
     _NOT_TRACING = get_opaque_trace_state()
@@ -50,3 +56,25 @@ def static_arguments(function: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
     """The positions and names that an already jitted function takes as static."""
     info = getattr(getattr(function, "jitted_fn", function), "_jit_info", None)
     return (info.static_argnums, info.static_argnames) if info else ((), ())
+
+
+def coordination_client() -> Any:
+    """The job's key-value store and barriers, or None in one process."""
+    return distributed.global_state.client
+
+
+def bind_cpu_collectives(hostname: str) -> None:
+    """Makes gloo listen on `hostname` once JAX starts, rather than on the machine's own name."""
+
+    def make_client() -> Any:
+        client, collectives = coordination_client(), None
+        if client and private_config.cpu_collectives_implementation.value == "gloo":
+            collectives = _jax.make_gloo_tcp_collectives(client, hostname=hostname)
+        return xla_bridge.make_cpu_client(collectives)
+
+    register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def mark_weak(array: Any) -> None:
+    """Gives a new array a weak dtype without running anything, as one with no shards needs."""
+    array.aval = array.aval.update(weak_type=True)

@@ -11,7 +11,7 @@ import jax
 from flax.nnx import graphlib
 from jax.sharding import Mesh
 
-from autoshard.capture import compat
+from autoshard.capture import compat, cudnn
 from autoshard.capture.abstract_arrays import mark_as_data
 from autoshard.capture.arguments import (
     Arguments,
@@ -152,7 +152,8 @@ def _jaxpr_on(mesh: Mesh, function: Callable[..., Any], types: Sequence[ArrayTyp
         with (
             jax.sharding.use_abstract_mesh(under.abstract_mesh)
             if ambient.empty
-            else contextlib.nullcontext()
+            else contextlib.nullcontext(),
+            cudnn.assumed_for(mesh),
         ):
             return jax.make_jaxpr(function)(*inputs)
 
