@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import jax
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import autoshard as ash
 from autoshard.config import load_config, loading
 from autoshard.config.settings import LlamaSettings, TrainingSettings
+from autoshard.planner.hardware import Hardware
+from autoshard.planner.virtual import virtual_devices
 from autoshard.strategies import AxisStrategy
 
 ROOT = Path(__file__).parents[1]
@@ -138,6 +141,40 @@ def test_model_settings(load):
     assert model.arguments == {"rate": 0.1, "sizes": [1, 2], "Name": "7", "bias": False}
 
 
+@pytest.mark.parametrize(
+    "hardware", ["h100", "{chip: H100, count: 8}", "{Chip: NVIDIA H100, Memory: 80 gb}"]
+)
+def test_hardware_gives_virtual_devices(load, hardware):
+    devices = load(f"{MESH}hardware: {hardware}").mesh.devices
+    assert list(devices.flat) == virtual_devices("h100", 8)
+
+
+def test_hardware_takes_figures_as_people_write_them(load):
+    config = load(
+        "mesh: {dp: -1, tp: 4}\nhardware: {chip: mine, count: 32, memory: 24 GiB, node_size: 4, "
+        "flops: 1.5 PFLOP/s, memory_bandwidth: 2TB/s, link_bandwidth: 3e11, "
+        "network_bandwidth: 25 GBps}"
+    )
+    assert config.mesh.shape == {"dp": 8, "tp": 4}
+    assert config.mesh.devices.flat[0].hardware == Hardware(
+        "mine",
+        memory_bytes=24 * 2**30,
+        flops=1.5e15,
+        memory_bandwidth=2e12,
+        link_bandwidth=3e11,
+        network_bandwidth=25e9,
+        node_size=4,
+    )
+
+
+def test_a_job_for_other_hardware_runs_here_only_if_simulated(load):
+    job = "mesh: {dp: -1}\nhardware: {chip: h100, count: 4}\n"
+    with pytest.raises(ash.ShardingError, match=r"4 h100.*finds 8 cpu.*`simulate: 4`"):
+        load(job).on_this_machine()
+    mesh = load(job + "simulate: 8").on_this_machine().mesh
+    assert list(mesh.devices.flat) == jax.devices()[:4]
+
+
 def test_paths_start_from_the_configs_folder(tmp_path, monkeypatch):
     (tmp_path / "jobs").mkdir()
     (tmp_path / "jobs/a.yaml").write_text(MESH + "data: {text: texts/b.txt}")
@@ -182,6 +219,16 @@ def test_paths_start_from_the_configs_folder(tmp_path, monkeypatch):
         (MESH + "strategies: [Place: {placements: {a: {tp: 0}}}]", r"Shard\(dim\).*Replicate"),
         (MESH + "strategies: [Place: {placements: {a: tp}}]", r"as in \[null, tp\]"),
         (MESH + "model: {llama: {}, pretrained: a/b}", "Keep only one"),
+        (MESH + "model: {factory: a, remat: full}", "remat is for the reference Llama"),
+        (MESH + "model: {attention: cudnn}", "compute_dtype: bfloat16"),
+        (MESH + "hardware: h1000", "line 2, hardware.*Did you mean 'h100'.*tpu-v5p"),
+        (MESH + "hardware: {memory: 80GB}", "name a chip.*flops, memory_bandwidth"),
+        (MESH + "hardware: {chip: h100, memory: lots}", "hardware.memory: expected a size"),
+        (MESH + "hardware: {chip: h100, network_bandwidth: 400Gb/s}", "not bits"),
+        (MESH + "hardware: {chip: h100, count: 4}", "line 2.*count is 4.*needs 8"),
+        (MESH + "hardware: {chip: tpu-v5p, count: 24}", "line 2.*no topology of 24.*32"),
+        (MESH + "hardware: {chip: h100, count: 1e12}", "count from 1 to"),
+        ("mesh: {dp: -1}\nhardware: h100", "Add their `count`"),
         (MESH + "model: {arguments: {dim: 2}}", "Add `factory`"),
         (MESH + "model: {llama: {dim: 100}}", r"dim \(100\) does not divide by heads"),
         (MESH + "model: {llama: {kv_heads: 3}}", "multiple of kv_heads"),
@@ -240,9 +287,12 @@ def test_a_fresh_process_starts_jax_only_for_the_mesh():
         ("fsdp", {"dp": 8}),
         ("data-parallel", {"dp": 8}),
         ("smollm2-135m", {"dp": 2, "tp": 3}),
+        ("llama3-8b-h100", {"dp": 8}),
+        ("llama3-70b-v5p", {"dp": 64, "tp": 4}),
+        ("llama3-405b-h100", {"pp": 8, "dp": 16, "tp": 8}),
     ],
 )
 def test_the_shipped_configs_load(name, shape):
     config = load_config(ROOT / "configs" / f"{name}.yaml")
     assert config.mesh.shape == shape
-    assert config.strategies[0] == ash.DataParallel("dp")
+    assert {a for s in config.strategies for a in getattr(s, "axes", ())} == set(shape)

@@ -31,6 +31,15 @@ class Job:
     summary: str
 
 
+@dataclass(frozen=True)
+class JobOutline:
+    """A job's shapes alone, for `step.plan(*arguments)`."""
+
+    step: ParallelStep
+    arguments: tuple[Any, ...]
+    model: ModelRecipe
+
+
 def next_token_loss(model: Any, batch: Batch) -> jax.Array:
     logits = model(batch["tokens"]).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean()
@@ -90,14 +99,22 @@ def _state_maker(recipe: ModelRecipe, settings: TrainingSettings) -> MakeState:
     return make_state
 
 
+def outline_job(config: Config) -> JobOutline:
+    """Reads no text and no weights, and allocates nothing."""
+    step, recipe = _parallel_step(config), choose_model(config)
+    with jax.sharding.use_abstract_mesh(config.mesh.abstract_mesh):
+        state = nnx.eval_shape(_state_maker(recipe, config.training))
+    shape = config.training.batch_size, config.training.sequence_length
+    batch = {name: jax.ShapeDtypeStruct(shape, jnp.int32) for name in ("tokens", "labels")}
+    return JobOutline(step, (*state, batch), recipe)
+
+
 def prepare_job(config: Config) -> Job:
     """Reads and checks the text and the model, but puts nothing on a device."""
+    config = config.on_this_machine()
     step = _parallel_step(config)
     corpus = load_corpus(config)
     recipe = choose_model(config, corpus)
     make_state = _state_maker(recipe, config.training)
-    summary = (
-        f"Model: {recipe.name}, {recipe.parameter_count:,} parameters\n"
-        f"Text:  {corpus.name}, {len(corpus.tokens):,} tokens"
-    )
+    summary = f"{recipe.summary}\nText:  {corpus.name}, {len(corpus.tokens):,} tokens"
     return Job(step, make_state, partial(sample_batch, corpus.tokens, config.training), summary)

@@ -30,6 +30,10 @@ class ModelRecipe:
     build: Build
     parameter_count: int
 
+    @property
+    def summary(self) -> str:
+        return f"Model: {self.name}, {self.parameter_count:,} parameters"
+
 
 def choose_model(config: Config, corpus: Corpus | None = None) -> ModelRecipe:
     """With no text, the model is only for its shapes, and pretrained weights aren't read."""

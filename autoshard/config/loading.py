@@ -1,9 +1,10 @@
 """`load_config`: the top level of a config, its strategies and its mesh."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,8 +15,10 @@ from jax.sharding import Mesh, PartitionSpec
 from autoshard import mesh as meshes
 from autoshard.config.convert import Must, build, choose, convert, field_names, named_members
 from autoshard.config.document import Entry, read_document
+from autoshard.config.hardware import HardwareSettings
 from autoshard.config.settings import DataSettings, ModelSettings, TrainingSettings
 from autoshard.errors import ShardingError, did_you_mean
+from autoshard.planner.virtual import virtual_devices
 from autoshard.strategies import (
     FSDP,
     AxisStrategy,
@@ -56,6 +59,7 @@ class Config:
     path: Path
     mesh_shape: Mapping[str, int]
     strategies: tuple[Strategy, ...] = ()
+    hardware: HardwareSettings | None = None
     simulate: DeviceCount | None = None
     lowering: Literal["shard_map", "jit"] = "shard_map"
     strict: bool = False
@@ -65,7 +69,12 @@ class Config:
 
     @cached_property
     def mesh(self) -> Mesh:
-        """The mesh. `simulate` applies only if the process hasn't chosen its devices already."""
+        """The mesh, of virtual devices if the config names `hardware`.
+
+        `simulate` applies only if the process hasn't chosen its devices already.
+        """
+        if self.hardware:
+            return _virtual_mesh(self.mesh_shape, self.hardware)
         if self.simulate and not _cpu_count_is_chosen():
             with contextlib.suppress(ShardingError):  # JAX has started, maybe with enough devices.
                 meshes.simulate(self.simulate)
@@ -74,8 +83,36 @@ class Config:
         except ShardingError as error:
             raise ShardingError(
                 f"{self.path}, mesh: {error} In a config, the key `simulate` sets the number of "
-                "CPU devices."
+                "CPU devices, and `hardware` names chips to plan for."
             ) from None
+
+    def on_this_machine(self) -> "Config":
+        """The same job and mesh shape on real devices, or on those that `simulate` asks for."""
+        if self.hardware is None:
+            return self
+        chip, count = self.hardware.describe(), self.mesh.size
+        if not self.simulate:
+            devices = jax.devices()
+            if len(devices) < count or devices[0].platform == "cpu" != chip.platform:
+                raise ShardingError(
+                    f"{self.path} is for {count} {chip.name} device(s), but JAX finds "
+                    f"{len(devices)} {devices[0].device_kind} device(s) here. Run it on that "
+                    "hardware, with JAX's plugin for it installed, or see its cost from here with "
+                    f"`autoshard plan`. To run a small model on CPUs, add `simulate: {count}`."
+                )
+        return replace(self, hardware=None, mesh_shape=dict(self.mesh.shape))
+
+
+def _virtual_mesh(shape: Mapping[str, int], hardware: HardwareSettings) -> Mesh:
+    needed = math.prod(size for size in shape.values() if size != -1)
+    if hardware.count is None and -1 in shape.values():
+        raise ShardingError("a mesh axis of -1 takes the remaining chips. Add their `count`.")
+    if hardware.count and hardware.count < needed:
+        raise ShardingError(
+            f"count is {hardware.count}, but the mesh {dict(shape)} needs {needed} chips. "
+            "Change one of them."
+        )
+    return meshes.make_mesh(shape, virtual_devices(hardware.describe(), hardware.count or needed))
 
 
 def _cpu_count_is_chosen() -> bool:
@@ -107,7 +144,20 @@ def _read_config(root: Entry) -> Config:
         raise mesh.error("the mesh has no axes. Name one, as in `mesh: {dp: 8}`.")
     listed = members.pop("strategies", None)
     strategies = () if listed is None else tuple(_read_strategies(listed, shape))
-    return build(root, Config, members, path=root.file, mesh_shape=shape, strategies=strategies)
+    hardware = _read_hardware(members.pop("hardware"), shape) if "hardware" in members else None
+    ready = {"mesh_shape": shape, "strategies": strategies, "hardware": hardware}
+    return build(root, Config, members, path=root.file, **ready)
+
+
+def _read_hardware(entry: Entry, mesh_shape: Mapping[str, int]) -> HardwareSettings | None:
+    if entry.is_null:
+        return None
+    hardware = _read_fields(entry, HardwareSettings)
+    try:
+        _virtual_mesh(mesh_shape, hardware)
+    except ShardingError as error:
+        raise entry.error(str(error)) from None
+    return hardware
 
 
 def _read_strategies(entry: Entry, mesh_shape: Mapping[str, int]) -> Iterator[Strategy]:
@@ -118,9 +168,7 @@ def _read_strategies(entry: Entry, mesh_shape: Mapping[str, int]) -> Iterator[St
         if not item.is_mapping:
             raise item.mismatch("a strategy with its settings, as in `- DataParallel: dp`")
         for name, settings in item.members().items():
-            strategy = _read_strategy(
-                settings, classes[choose(settings, name, classes, "strategy")]
-            )
+            strategy = _read_fields(settings, classes[choose(settings, name, classes, "strategy")])
             for axis in _axes_named_by(strategy):
                 if axis not in mesh_shape:
                     raise settings.error(
@@ -130,7 +178,7 @@ def _read_strategies(entry: Entry, mesh_shape: Mapping[str, int]) -> Iterator[St
             yield strategy
 
 
-def _read_strategy(settings: Entry, kind: type[Strategy]) -> Strategy:
+def _read_fields(settings: Entry, kind: type) -> Any:
     names = field_names(kind)
     if settings.is_scalar or settings.is_list:  # `DataParallel: dp` gives just the first field.
         return build(settings, kind, {names[0]: settings})

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from tests.support import assert_same, integers
 
 import autoshard as ash
 from autoshard.cli.job import next_token_loss, prepare_job
 from autoshard.cli.llama import STACKED, Llama
 from autoshard.config.settings import LlamaSettings
+from tests.support import assert_same, integers
 
 SIZES = {"layers": 2, "dim": 16, "mlp_dim": 24, "heads": 4, "kv_heads": 2, "vocab_size": 32}
 BATCH = {"tokens": integers(32, 8, 6), "labels": integers(31, 8, 6)}

@@ -1,0 +1,166 @@
+"""cuDNN's attention. To run on a CPU, its kernels are replaced by the arithmetic that they do."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.interpreters import mlir
+from jax.sharding import PartitionSpec as P
+
+import autoshard as ash
+from autoshard.capture.compat import cudnn_attention as cudnn
+from autoshard.planner.virtual import virtual_devices
+from tests.support import DP, assert_same, integers, normal
+
+ROWS, LENGTH, HEADS, WIDTH = 4, 6, 4, 8
+BY_HEADS = ash.Place({"weights.q": P(None, "tp")})
+
+
+def plain_attention(q, k, v, bias, q_lengths, kv_lengths, *, scale, mask_type, layout, **_):
+    """The result, and each query's log of its softmax's denominator. Rounds nowhere."""
+    to_btnh = (lambda x: x.swapaxes(1, 2)) if layout else (lambda x: x)
+    q, k, v = map(to_btnh, (q, k, v))
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    scores = jnp.einsum("btnh,bsnh->bnts", q, k) * scale + (bias if bias.size else 0)
+    if "CAUSAL" in mask_type.name:
+        scores = jnp.where(jnp.tri(LENGTH, dtype=bool), scores, -1e9)
+    if "PADDING" in mask_type.name:
+        scores = jnp.where(jnp.arange(LENGTH) < kv_lengths[:, None, None, None], scores, -1e9)
+        q_mask = jnp.arange(LENGTH)[:, None] < q_lengths[:, None, None, None]
+    else:
+        q_mask = 1
+    mixed = jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores) * q_mask, v)
+    return to_btnh(mixed), jax.nn.logsumexp(scores, -1)
+
+
+def plain_forward(*operands, is_training, **params):
+    return plain_attention(*operands[:6], **params)[: 1 + is_training]
+
+
+def plain_backward(*operands, variadic_args, **params):
+    """Uses the saved results too, so that it is wrong if they come from another row or head."""
+    statistics, out, cotangent = operands[10:13]
+
+    def forward(*differentiated):
+        return plain_attention(*differentiated, *operands[4:6], **params)
+
+    (own_out, own_statistics), pull = jax.vjp(forward, *operands[:4])
+    gradients = pull((cotangent + out - own_out, statistics - own_statistics))
+    return gradients[: 3 + variadic_args[1]]
+
+
+@pytest.fixture
+def cudnn_on_cpu(monkeypatch):
+    """In float32, which the real kernel refuses, so that the usual tolerance holds."""
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91100)
+    monkeypatch.setattr(cudnn, "check_layout", lambda *_: None)
+    monkeypatch.setattr(cudnn, "get_large_negative_number", lambda _: jnp.float32(-1e9))
+    for primitive, plain in (
+        (cudnn._dot_product_attention_fwd_p, plain_forward),
+        (cudnn._dot_product_attention_bwd_p, plain_backward),
+    ):
+        mlir.register_lowering(primitive, mlir.lower_fun(plain), platform="cpu")
+
+
+def problem(kv_heads=2, bias=None, mask=None, lengths=False, dtype=np.float32):
+    """Weights and a batch. A bias or mask is given by its numbers of rows and heads."""
+    weights = {"q": normal(WIDTH, HEADS, WIDTH) / 3}
+    weights |= {name: normal(WIDTH, kv_heads, WIDTH, seed=i) / 3 for i, name in enumerate("kv")}
+    batch = {"x": normal(ROWS, LENGTH, WIDTH)}
+    if bias:
+        (batch if bias[0] > 1 else weights)["bias"] = normal(*bias, LENGTH, LENGTH)
+    weights, batch = jax.tree.map(lambda x: x.astype(dtype), (weights, batch))
+    if mask:
+        batch["mask"] = (integers(2, *mask, LENGTH, LENGTH) > 0) | (np.arange(LENGTH) == 0)
+    if lengths:
+        batch["query_seq_lengths"] = integers(LENGTH, ROWS, low=1)
+        batch["key_value_seq_lengths"] = integers(LENGTH + 1, ROWS, low=1)
+    return weights, batch
+
+
+def gradients(weights, batch, attend=None):
+    attend = attend or functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+
+    def loss(weights):
+        extras = batch | weights
+        x, *projections = map(extras.pop, "xqkv")
+        q, k, v = (jnp.einsum("btd,dnh->btnh", x, w) for w in projections)
+        return (attend(q, k, v, **extras) ** 2).mean(1).sum()
+
+    return jax.value_and_grad(loss)(weights)
+
+
+def heads_first(q, k, v):
+    return cudnn.dot_product_attention(*(x.swapaxes(1, 2) for x in (q, k, v)), qkv_layout="BNTH")
+
+
+CASES = {
+    "grouped": {},
+    "one-kv-head": {"kv_heads": 1, "lengths": True},
+    "shared-bias": {"bias": (1, 1)},
+    "bias-by-head": {"bias": (1, HEADS), "kv_heads": HEADS},
+    "bias-and-mask-by-row": {"bias": (ROWS, HEADS), "mask": (ROWS, 1)},
+}
+
+
+def parallel(function, *strategies, devices=None, **options):
+    mesh = ash.make_mesh({"dp": 2, "tp": 2}, devices)
+    return ash.parallelize(mesh, DP, BY_HEADS, *strategies, **options)(function)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_splits_over_rows_and_heads_with_no_gather(cudnn_on_cpu, case):
+    arguments = problem(**CASES[case])
+    step = parallel(gradients, strict=True)
+    expected = jax.jit(functools.partial(gradients, attend=jax.nn.dot_product_attention))
+    assert_same(step(*arguments), expected(*arguments))
+    compiled = step.plan(*arguments).compile()[0].as_text()
+    assert not re.search("all-gather|all-to-all", compiled)
+
+
+@pytest.mark.parametrize(
+    ("strategies", "options", "attend", "case"),
+    [
+        ([ash.Microbatch(2)], {}, None, {"bias": (1, 1), "lengths": True}),
+        ([], {"lowering": "jit"}, None, {"bias": (1, 1), "kv_heads": 1}),
+        ([], {}, heads_first, {}),
+    ],
+    ids=["microbatches", "jit", "heads-first"],
+)
+def test_it_equals_one_device_in_other_programs(cudnn_on_cpu, strategies, options, attend, case):
+    function, arguments = functools.partial(gradients, attend=attend), problem(**case)
+    step = parallel(function, *strategies, strict=True, **options)
+    assert_same(step(*arguments), jax.jit(function)(*arguments))
+
+
+def test_it_is_planned_for_virtual_gpus_and_leaves_jax_as_it_was():
+    before, arguments = dict(vars(cudnn)), problem(dtype=jnp.bfloat16, mask=(ROWS, 1))
+    plan = parallel(gradients, devices=virtual_devices("h100", 4), strict=True).plan(*arguments)
+    assert {collective.kind for collective in plan.collectives} == {"all-reduce"}
+    assert plan.placements["weights.k"].spec == P(None, "tp", None)
+    assert vars(cudnn) == before
+
+
+def test_the_virtual_gpus_own_limits_apply():
+    def attend(batch):
+        return jax.nn.dot_product_attention(batch, batch, batch, implementation="cudnn")
+
+    def plan(chip):
+        step = ash.parallelize(ash.make_mesh({"dp": 2}, virtual_devices(chip, 2)), DP)(attend)
+        return step.plan(jax.ShapeDtypeStruct((ROWS, LENGTH, HEADS, 256), jnp.bfloat16))
+
+    before = dict(vars(cudnn))
+    assert not plan("h100").collectives
+    with pytest.raises(NotImplementedError, match="head dim must be <= 128"):
+        plan("a100")
+    assert vars(cudnn) == before
+
+
+def test_dropout_inside_the_kernel_is_a_fallback():
+    attend = functools.partial(cudnn.dot_product_attention, dropout_rate=0.1)
+    step = parallel(functools.partial(gradients, attend=attend), devices=virtual_devices("h100", 4))
+    plan = step.plan(*problem(dtype=jnp.bfloat16))
+    assert ["dropout" in fallback.reason for fallback in plan.fallbacks] == [True, True]
