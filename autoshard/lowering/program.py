@@ -10,9 +10,10 @@ from jax.sharding import Mesh, NamedSharding
 
 from autoshard.capture.arguments import ArrayType
 from autoshard.ir.graph import Graph
+from autoshard.lowering.compilers import compilers_mesh
 from autoshard.lowering.constrained import ConstrainedEvaluator
 from autoshard.lowering.evaluate import Evaluator
-from autoshard.mesh import with_auto_axes
+from autoshard.mesh import is_virtual, with_auto_axes
 from autoshard.passes.compile import Partitioned
 
 LOWERINGS = ("shard_map", "jit")
@@ -25,6 +26,41 @@ def with_weakness(x: Any, weak: bool) -> Any:
     return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak, sharding=None)
 
 
+def _compiler_options(device: Any, saves_memory: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if device.platform == "cpu":
+        # XLA:CPU otherwise drops barriers early, and then merges what they were to keep apart.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+        if saves_memory:
+            options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    elif device.platform == "gpu" and is_virtual(device):
+        options["xla_gpu_autotune_level"] = 0  # Tuning times kernels on the device.
+    return options
+
+
+def jit_on(
+    mesh: Mesh,
+    function: Callable[..., list[Any]],
+    inputs: Sequence[jax.ShapeDtypeStruct],
+    outputs: list[NamedSharding],
+    donated: Collection[int],
+) -> tuple[Any, list[jax.ShapeDtypeStruct]]:
+    """`function(mesh, *inputs)` as a jitted function of the inputs, and their types on `mesh`."""
+
+    def parallel_step(*args: Any) -> list[Any]:
+        return function(mesh, *args)
+
+    on_mesh = functools.cache(lambda spec: NamedSharding(mesh, spec))
+    types = [typed.update(sharding=on_mesh(typed.sharding.spec)) for typed in inputs]
+    jitted = jax.jit(
+        parallel_step,
+        in_shardings=[typed.sharding for typed in types],
+        out_shardings=[on_mesh(sharding.spec) for sharding in outputs],
+        donate_argnums=tuple(donated),
+    )
+    return jitted, types
+
+
 def compile_for(
     mesh: Mesh,
     function: Callable[..., list[Any]],
@@ -33,23 +69,15 @@ def compile_for(
     donated: Collection[int],
     saves_memory: bool = False,
 ) -> jax.stages.Compiled:
-    """With `saves_memory`, a CPU takes operations in the order that needs least memory."""
+    """Compiles `function`, which takes the mesh to run on and then the inputs.
 
-    def parallel_step(*args: Any) -> list[Any]:
-        return function(*args)
-
-    options: dict[str, Any] = {}
-    if mesh.devices.flat[0].platform == "cpu":
-        # XLA:CPU otherwise drops barriers early, and then merges what they were to keep apart.
-        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
-        if saves_memory:
-            options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-    shardings = [typed.sharding for typed in inputs]
-    jitted = jax.jit(
-        parallel_step, in_shardings=shardings, out_shardings=outputs, donate_argnums=tuple(donated)
-    )
+    With `saves_memory`, a CPU takes operations in the order that needs least memory.
+    """
+    options = _compiler_options(mesh.devices.flat[0], saves_memory)
+    mesh = compilers_mesh(mesh)
+    jitted, types = jit_on(mesh, function, inputs, outputs, donated)
     with jax.set_mesh(mesh), jax.disable_jit(False):
-        return jitted.lower(*inputs).compile(options)
+        return jitted.lower(*types).compile(options)
 
 
 class Program:
@@ -80,8 +108,8 @@ class Program:
         outputs = evaluator(graph, *args)
         return [with_weakness(outputs[i], self._weak_outputs[i]) for i in self._returned]
 
-    def _on_auto_axes(self, *args: Any) -> list[Any]:
-        mesh, partitioned = with_auto_axes(self._mesh), self._partitioned
+    def _on_auto_axes(self, mesh: Mesh, *args: Any) -> list[Any]:
+        mesh, partitioned = with_auto_axes(mesh), self._partitioned
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             if self._lowering == "jit":
                 evaluator = ConstrainedEvaluator(self.platform, mesh, partitioned.layout)
@@ -94,15 +122,19 @@ class Program:
                 check_vma=False,
             )(*args)
 
+    def _on(self, mesh: Mesh, *args: Any) -> list[Any]:
+        function = functools.partial(self._on_auto_axes, mesh)
+        if not mesh.explicit_axes:
+            return function(*args)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            specs = [sharding.spec for sharding in self.output_shardings]
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(
+                *args
+            )
+
     def traceable(self, *args: Any) -> list[Any]:
         """The program as a function to call under a trace."""
-        if not self._mesh.explicit_axes:
-            return self._on_auto_axes(*args)
-        with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
-            specs = [sharding.spec for sharding in self.output_shardings]
-            return jax.sharding.auto_axes(
-                self._on_auto_axes, axes=self._mesh.explicit_axes, out_sharding=specs
-            )(*args)
+        return self._on(self._mesh, *args)
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:
@@ -113,7 +145,7 @@ class Program:
         ]
         return compile_for(
             self._mesh,
-            self.traceable,
+            self._on,
             types,
             self.output_shardings,
             self._donated,

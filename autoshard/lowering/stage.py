@@ -68,8 +68,11 @@ def compile_stage(
         return [*(x if x.ndim else x[None] for x in exports), *finals, index + 1]
 
     in_specs, out_specs = tuple(t.sharding.spec for t in types), [s.spec for s in shardings]
-    mapped = jax.shard_map(
-        local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-    )
+
+    def mapped(on: Mesh, *args: Any) -> list[Any]:
+        return jax.shard_map(
+            local, mesh=on, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )(*args)
+
     donations = [1 + i for i, value in enumerate(graph.inputs) if value in donated]
     return compile_for(mesh, mapped, types, shardings, donations)

@@ -2,9 +2,12 @@
 
 import math
 import numbers
+import os
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
+
+import jax
 
 from autoshard.errors import ShardingError
 from autoshard.planner.hardware import Hardware, as_hardware
@@ -94,6 +97,11 @@ def _check_topology(hardware: Hardware, count: int) -> None:
     raise ShardingError(f"There is no topology of {count} {hardware.name} chips. Choose {valid}.")
 
 
+def keep_libtpu_offline() -> None:
+    """Otherwise, as it loads, it asks a cloud's metadata service what it is, and reports usage."""
+    os.environ.update(TPU_SKIP_MDS_QUERY="1", ENABLE_RUNTIME_UPTIME_TELEMETRY="0")
+
+
 def virtual_devices(chip: Hardware | str, count: int) -> list[Any]:
     """Devices for `make_mesh`, to plan and compile for. Nothing can run on them.
 
@@ -108,4 +116,7 @@ def virtual_devices(chip: Hardware | str, count: int) -> list[Any]:
             f"virtual_devices takes a count from 1 to {MAX_VIRTUAL_DEVICES}, not {count!r}."
         )
     _check_topology(hardware, int(count))
+    # JAX loads libtpu as it starts, which planning can bring about. Real TPUs need their metadata.
+    if hardware.platform == "tpu" and "tpu" not in (jax.config.jax_platforms or ""):
+        keep_libtpu_offline()
     return [VirtualDevice(hardware, index, int(count)) for index in range(count)]
