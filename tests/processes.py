@@ -17,12 +17,11 @@ PRELUDE = """\
 import json, os, sys
 import jax, jax.numpy as jnp, numpy as np
 import autoshard as ash
-from autoshard.runtime.cluster import initialize
 
 def report(value):
     print("REPORT", json.dumps(value, default=lambda array: np.asarray(array).tolist()))
 
-initialize()
+ash.initialize()
 """
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from autoshard.capture import compat
 from autoshard.errors import ShardingError, did_you_mean
 
 LOOPBACK = "127.0.0.1"
@@ -45,7 +46,8 @@ def initialize(
     settings = _launcher_settings() | given
     if _is_alone(settings):
         return
-    if _is_loopback(settings.get("coordinator_address", "")):
+    is_local = _is_loopback(settings.get("coordinator_address", ""))
+    if is_local:
         settings.setdefault("coordinator_bind_address", settings["coordinator_address"])
         if {"num_processes", "process_id"} <= settings.keys():
             settings.setdefault("cluster_detection_method", "deactivate")
@@ -66,6 +68,8 @@ def initialize(
             "before creating any array or mesh, or asking for devices."
         ) from error
     _joined_with.update(settings)
+    if is_local:
+        compat.bind_cpu_collectives(LOOPBACK)
 
 
 def _check_names(options: dict[str, Any]) -> None:
