@@ -1,6 +1,7 @@
 """What a parallel step will do, before it runs."""
 
-import html
+import functools
+import json
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,15 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
+from autoshard.errors import ShardingError
+from autoshard.planner.estimate import Memory
+from autoshard.planner.hardware import Hardware
+from autoshard.report.advice import Advice, advise
+from autoshard.report.comparison import compare
+from autoshard.report.evidence import Evidence
+from autoshard.report.explain import Explainer, format_explanations
+from autoshard.report.export import export
+from autoshard.report.page import format_fragment, format_page
 from autoshard.report.pipeline import PipelinePlan
 from autoshard.report.text import format_plan
 from autoshard.report.traffic import Collective, Fallback
@@ -17,6 +27,8 @@ from autoshard.report.traffic import Collective, Fallback
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
     """The result of `step.plan(...)`. `print` it for a summary.
+
+    Memory and time are estimates, worked out when they are first read.
 
     Attributes:
         placements: Each input leaf's sharding, by argument name and path. Large arrays that the
@@ -34,7 +46,7 @@ class Plan:
     fallbacks: list[Fallback]
     notes: tuple[str, ...]
     pipeline: PipelinePlan | None
-    _types: Mapping[str, jax.ShapeDtypeStruct] = field(kw_only=True)
+    _evidence: Evidence = field(kw_only=True)
     _shardings: Callable[[], tuple[Any, ...]] = field(kw_only=True)
     _compile: Callable[[], list[jax.stages.Compiled]] = field(kw_only=True)
 
@@ -51,12 +63,85 @@ class Plan:
             by_stage[collective.stage] += collective.sent_bytes
         return max(by_stage.values(), default=0)
 
+    @property
+    def hardware(self) -> Hardware:
+        """What the estimates assume."""
+        return self._evidence.estimate.hardware
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory that any device holds during a step."""
+        return self._evidence.estimate.peak_bytes
+
+    @property
+    def memory(self) -> Memory:
+        """What `peak_bytes` consists of."""
+        return self._evidence.estimate.memory
+
+    @property
+    def fits(self) -> bool:
+        """Whether `peak_bytes` is within a device's memory."""
+        return self._evidence.estimate.fits
+
+    @property
+    def step_seconds(self) -> float:
+        return self._evidence.estimate.step_seconds
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """Over all devices. None unless the batch holds integers of shape (rows, length)."""
+        return self._evidence.estimate.tokens_per_second
+
+    @functools.cached_property
+    def advice(self) -> tuple[Advice, ...]:
+        """The costliest avoidable things, worst first. A good plan has none."""
+        return advise(self._evidence, self.fallbacks, self.pipeline)
+
+    @functools.cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._evidence, self.collectives)
+
+    def explain(self, subject: str | Collective, /) -> str:
+        """Which annotation led to something, through which operations and lines.
+
+        Args:
+            subject: A leaf's name, a pattern of leaves, or one of `collectives`.
+        """
+        if isinstance(subject, str):
+            return format_explanations(self._explainer.leaves(subject))
+        if isinstance(subject, Collective) and subject in self.collectives:
+            return format_explanations([self._explainer.collective(subject)])
+        given = "another plan's" if isinstance(subject, Collective) else type(subject).__name__
+        raise ShardingError(
+            f"explain takes a leaf's name, a pattern or a collective of this plan, not {given}."
+        )
+
+    def compare(self, other: "Plan", /) -> str:
+        """A table of this plan's figures beside another's, and of the leaves that moved."""
+        if not isinstance(other, Plan):
+            raise ShardingError(
+                f"compare takes another plan, from step.plan(...), not a {type(other).__name__}."
+            )
+        return compare(self, other)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `to_json` writes."""
+        return export(self)
+
+    def to_json(self) -> str:
+        """Every figure, leaf and collective, as strict JSON with a `format_version`."""
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def to_html(self) -> str:
+        """A whole page, which needs no network and runs no script."""
+        return format_page(self)
+
     def compile(self) -> list[jax.stages.Compiled]:
         """XLA's executables, one for each distinct program. A later call reuses them."""
         return self._compile()
 
     def __repr__(self) -> str:
-        return format_plan(self, self._types)
+        return format_plan(self)
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>"
+        return format_fragment(self)

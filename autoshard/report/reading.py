@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from autoshard.capture.step import Captured
 from autoshard.passes.compile import Partitioned
 from autoshard.passes.pipeline.script import Send, write_script
+from autoshard.report.evidence import Evidence
 from autoshard.report.pipeline import read_pipeline, read_transfers
 from autoshard.report.plan import Plan
 from autoshard.report.traffic import read_traffic
@@ -29,7 +30,7 @@ def read_plan(
 ) -> Plan:
     """`donated` numbers the step's inputs, and `returned` the outputs that its programs make."""
     platform = mesh.devices.flat[0].platform
-    collectives, fallbacks = read_traffic(partitioned, platform, lowering == "jit")
+    collectives, movers, fallbacks = read_traffic(partitioned, platform, lowering == "jit")
     leaves, pipeline = captured.leaves, None
     names = [leaf.name for leaf in leaves]
     if staged := partitioned.staged:
@@ -47,10 +48,16 @@ def read_plan(
         fallbacks,
         tuple(partitioned.notes),
         pipeline,
-        _types={
-            name: jax.ShapeDtypeStruct(value.shape, value.dtype)
-            for name, value in zip(names, captured.graph.inputs, strict=True)
-        },
+        _evidence=Evidence(
+            captured,
+            partitioned,
+            mesh,
+            hardware,
+            donated,
+            returned,
+            input_shardings,
+            [*movers, *[None] * (len(collectives) - len(movers))],
+        ),
         _shardings=shaped_shardings,
         _compile=compile_programs,
     )

@@ -109,9 +109,10 @@ def _axes(op: Op, sizes: AxisSizes) -> Axes:
 
 def read_traffic(
     partitioned: Partitioned, platform: str, predicted: bool
-) -> tuple[list[Collective], list[Fallback]]:
+) -> tuple[list[Collective], list[Op], list[Fallback]]:
+    """The collectives, the operation that each one is, and the fallbacks."""
     layout = partitioned.layout
-    collectives = []
+    collectives, movers = [], []
     gathered_for: dict[Op | None, int] = defaultdict(int)
     graphs: list[tuple[Graph, int, int | None]] = [(partitioned.local, 1, None)]
     if staged := partitioned.staged:
@@ -131,6 +132,7 @@ def read_traffic(
             reason = op.facts.explain(kind, axes)
             gathered_for[op.facts.user] += sent if kind is not Move.ALL_REDUCE else 0
         source, module = op.origin.source, op.origin.module
+        movers.append(op)
         collectives.append(
             Collective(
                 kind.value, axes, size, count, sent, source, module, reason + note, predicted, stage
@@ -152,4 +154,4 @@ def read_traffic(
                     gathered_for[op],
                 )
             )
-    return collectives, fallbacks
+    return collectives, movers, fallbacks

@@ -1,0 +1,293 @@
+"""Names the costliest things in a plan that the user could avoid."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from autoshard.capture.carried import is_update_of
+from autoshard.ir.leaves import Role
+from autoshard.ir.origin import Phase
+from autoshard.ir.placement import Axes, group_size
+from autoshard.report.causes import axes_argument
+from autoshard.report.evidence import Evidence
+from autoshard.report.inputs import Family, Input, held_bytes
+from autoshard.report.pipeline import PipelinePlan
+from autoshard.report.traffic import Fallback
+from autoshard.report.wording import counted, folded, layer_of, listed, location, size
+
+_LEAST_SHARE = 0.05
+_LEAST_BYTES = 10**6
+_LARGE_LEAF_BYTES = 32 * 10**6
+_TIGHT = 0.8  # Of a device's memory. The estimate may be out by most of the rest.
+_LEAST_STAGE_GAIN = 0.1
+_LARGE_BUBBLE = 0.25
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Something avoidable, and how to avoid it.
+
+    Attributes:
+        kind: "replicated", "fallback", "donation", "activations", "idle-axis", "unbalanced" or
+            "bubble".
+        saves: "memory" or "time".
+        share: Roughly the part of the peak memory or of the step's time that is at stake.
+    """
+
+    kind: str
+    problem: str
+    remedy: str
+    saves: str
+    share: float
+
+
+def _free_dim(each: Input, devices: int) -> int | None:
+    """The longest dimension that could still be split among so many."""
+    free = [d for d, axes in enumerate(each.placement.dims) if not axes]
+    dividing = [d for d in free if each.shape[d] % devices == 0]
+    return max(dividing, key=each.shape.__getitem__, default=None)
+
+
+class _Adviser:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence, self._estimate = evidence, evidence.estimate
+        self._sizes = dict(evidence.mesh.shape)
+        self._peak = max(self._estimate.peak_bytes, 1)
+        self._is_tight = self._peak > _TIGHT * self._estimate.hardware.memory_bytes
+
+    def _memory(self, kind: str, problem: str, remedy: str, saved: float) -> Iterator[Advice]:
+        if saved >= max(_LEAST_BYTES, _LEAST_SHARE * self._peak):
+            yield Advice(kind, problem, remedy, "memory", min(saved / self._peak, 1.0))
+
+    def _copies(self, each: Input, axes: Axes) -> Axes:
+        return tuple(axis for axis in axes if axis not in each.placement.axes)
+
+    def _saved(self, inputs: Sequence[Input], axes: Axes) -> float:
+        """By splitting each input over those of `axes` that hold copies of it."""
+        by_copies = defaultdict(list)
+        for each in inputs:
+            by_copies[group_size(self._copies(each, axes), self._sizes)].append(each)
+        return sum(held_bytes(found) * (1 - 1 / copies) for copies, found in by_copies.items())
+
+    def _weights(self) -> list[Family]:
+        """Those that the user has asked to keep whole count only when memory is short."""
+        placed = self._evidence.placed
+        weights = set(placed.weights)
+
+        def is_pinned(each: Input) -> bool:
+            return bool(
+                (constraint := placed.annotations.get(each.index)) and constraint.replicated
+            )
+
+        return [
+            family
+            for family in self._evidence.families
+            if family.first.index in weights and (self._is_tight or not is_pinned(family.first))
+        ]
+
+    def replicated_leaves(self) -> Iterator[Advice]:
+        """Leaves that an axis which splits other weights has passed by."""
+        evidence, sharding = self._evidence, self._evidence.placed.sharding
+        weights = self._weights()
+        splitting = {axis for family in weights for axis in family.first.placement.axes}
+        splitting -= {*evidence.batch_axes, *evidence.stage_axes}
+        splitting |= set(evidence.fsdp_axes if sharding and sharding.strategy.stage == 3 else ())
+        for family in weights:
+            first = family.first
+            axes = self._copies(first, tuple(axis for axis in self._sizes if axis in splitting))
+            if not axes:
+                continue
+            devices, state = group_size(axes, self._sizes), " with its optimizer state"
+            problem = (
+                f"{counted(family.names)} is replicated over {'*'.join(axes)}, and takes "
+                f"{size(family.bytes)} of each device{state if family.slots else ''}."
+            )
+            if (dim := _free_dim(first, devices)) is None:
+                remedy = f"Pad a dimension of its shape {first.shape} to a multiple of {devices}."
+            else:
+                shards = ", ".join(f"{axis!r}: Shard({dim})" for axis in axes)
+                remedy = f"Split it, as with Place({{{folded(family.names)!r}: {{{shards}}}}})."
+                if (pinned := evidence.placed.annotations.get(first.index)) and pinned.closed:
+                    remedy = f"Have {pinned.label or 'the earlier plan'} split it over these axes."
+            # Its gradient, or FSDP's gathered copy, shrinks too.
+            stored = [axis for axis in evidence.fsdp_axes if axis in first.placement.axes]
+            passing = first.bytes * group_size(stored, self._sizes) if stored or family.slots else 0
+            saved = self._saved([*family.members, *family.slots], axes)
+            saved += passing * (1 - 1 / devices)
+            yield from self._memory("replicated", problem, remedy, saved)
+
+    def replicated_state(self) -> Iterator[Advice]:
+        """Data parallelism keeps copies by choice, which is good as long as they are affordable."""
+        evidence, sharding = self._evidence, self._evidence.placed.sharding
+        is_full = sharding is not None and sharding.strategy.stage == 3
+        axes = tuple(
+            axis
+            for axis in evidence.batch_axes
+            if self._sizes[axis] > 1 and not (is_full and axis in evidence.fsdp_axes)
+        )
+        families = [family for family in self._weights() if self._copies(family.first, axes)]
+        if not families:
+            return
+        state = [each for family in families for each in (*family.members, *family.slots)]
+        largest = max(families, key=lambda family: family.bytes / len(family.members))
+        one_leaf = largest.bytes / len(largest.members)
+        stands_out = not sharding and one_leaf >= max(_LARGE_LEAF_BYTES, 0.25 * self._peak)
+        if not (self._is_tight or stands_out):
+            return
+        copied = held_bytes(each for each in state if self._copies(each, axes))
+        problem = (
+            f"{size(copied)} of state on each device is replicated over {'*'.join(axes)}. The "
+            f"largest leaf is {largest.first.name}."
+        )
+        wider = axes_argument(tuple(dict.fromkeys((*axes, *evidence.fsdp_axes))))
+        remedy = f"Shard it with FSDP({wider}){', at stage 3' if sharding else ''}."
+        yield from self._memory("replicated", problem, remedy, self._saved(state, axes))
+
+    def donation(self) -> Iterator[Advice]:
+        evidence, captured = self._evidence, self._evidence.captured
+        graph, leaves = captured.graph, captured.leaves
+        producers = {value: op for op in graph.ops for value in op.outputs}
+
+        def is_replaced(position: int, index: int) -> bool:
+            """Gradients have the shapes and names of parameters too, but replace nothing."""
+            if captured.result.leaves[position].argument or leaves[index].role is Role.OPTIMIZER:
+                return True
+            new, maker = graph.outputs[position], producers.get(graph.outputs[position])
+            is_gradient = maker is not None and maker.origin.phase is Phase.BACKWARD
+            return not is_gradient and is_update_of(new, graph.inputs[index], producers)
+
+        made = set(evidence.returned)
+        copied = {i for p, i in captured.carried.items() if p in made and i not in evidence.donated}
+        # Donating an argument gives up all of it, so all of it must come back.
+        back = {i for p, i in captured.carried.items() if i not in copied or is_replaced(p, i)}
+        lost = {
+            each.leaf.argument
+            for i, each in enumerate(evidence.inputs)
+            if each.is_batch or (each.shape and i not in back and i not in evidence.donated)
+        }
+        wanted = sorted(i for i in copied if leaves[i].argument not in lost)
+        held = held_bytes(evidence.inputs[i] for i in wanted)
+        if held < _LEAST_BYTES:
+            return
+        donated = sorted({*evidence.donated, *wanted})
+        saved = self._peak - evidence.estimate_donating(donated).peak_bytes
+        names = list(dict.fromkeys(leaves[i].argument for i in wanted))
+        positions = tuple(dict.fromkeys(leaves[i].position for i in donated))
+        option = f"donate_argnums={positions}"
+        if None in positions:
+            option = f"donate_argnames={tuple(dict.fromkeys(leaves[i].argument for i in donated))}"
+        problem = (
+            f"The step replaces {listed(names)}, but without donation the old copy stays beside "
+            f"the new, which adds {size(saved)} to the peak."
+        )
+        yield from self._memory("donation", problem, f"Pass {option} to parallelize.", saved)
+
+    def activations(self) -> Iterator[Advice]:
+        held = self._estimate.memory.activations
+        trains = any(op.origin.phase is Phase.BACKWARD for op in self._evidence.captured.graph.ops)
+        if self._is_tight and held > self._peak / 3:
+            split = "more micro-batches" if self._evidence.stage_axes else "Microbatch"
+            remat = ", or recompute each block with jax.checkpoint if you do not yet" * trains
+            remedy = f"Run fewer rows at a time, with {split} or a smaller batch{remat}."
+            problem = f"Activations take {size(held)} of each device."
+            yield from self._memory("activations", problem, remedy, held / 2)
+
+    def idle_axes(self) -> Iterator[Advice]:
+        if axes := self._evidence.idle_axes:
+            devices = group_size(axes, self._sizes)
+            yield Advice(
+                "idle-axis",
+                f"Nothing is split over {'*'.join(axes)}, so {devices} devices do the work of one.",
+                f"Give it a strategy, such as DataParallel({axes_argument(axes)}).",
+                "time",
+                1 - 1 / devices,
+            )
+
+    def fallbacks(self, fallbacks: Sequence[Fallback]) -> Iterator[Advice]:
+        """Each costs its gathers, and the time to read and write its arrays whole."""
+        hardware, groups = self._estimate.hardware, defaultdict(list)
+        for fallback in fallbacks:
+            groups[fallback.operation, fallback.source, fallback.reason].append(fallback)
+        for (operation, source, reason), group in groups.items():
+            sent, whole = sum(f.sent_bytes for f in group), sum(f.bytes for f in group)
+            seconds = sent / hardware.link_bandwidth + whole / hardware.memory_bandwidth
+            time = seconds / (self._estimate.step_seconds or 1)
+            memory = max(f.bytes for f in group) / self._peak
+            if max(time, memory) < _LEAST_SHARE / 2:
+                continue
+            gathers = f", and each device sends {size(sent)} to gather them" if sent else ""
+            yield Advice(
+                "fallback",
+                f"{operation} at {location(source)} runs on whole arrays on every device{gathers}.",
+                "Give it a rule with register_rule, or wrap it in local_map."
+                if "register_rule" in reason
+                else f"Remove the cause: {reason}.",
+                "time" if time > memory else "memory",
+                min(max(time, memory), 1.0),
+            )
+
+    def unbalanced_stages(self, pipeline: PipelinePlan) -> Iterator[Advice]:
+        """Only if moving whole layers would help: a stack must be cut evenly, and a layer not."""
+        staged = self._evidence.partitioned.staged
+        if staged is None or any(len(each.stages) > 1 for each in self._evidence.inputs):
+            return
+        matrices = {each.name for each in self._evidence.inputs if len(each.shape) > 1}
+        names = [matrices.intersection(stage.parameters) for stage in pipeline.stages]
+        layers = [len({layer_of(name) for name in own} - {None}) for own in names]
+        layers = layers if any(layers) else list(map(len, names))
+        work = [float(stage.flops) for stage in pipeline.stages]
+        before, slowest, mean = max(work), work.index(max(work)), sum(work) / len(work)
+        layer = min((w / count for w, count in zip(work, layers, strict=True) if count), default=0)
+        while layer and layers[source := work.index(max(work))] > 1:
+            if work[target := work.index(min(work))] + layer >= work[source]:
+                break
+            work[source], work[target] = work[source] - layer, work[target] + layer
+            layers[source], layers[target] = layers[source] - 1, layers[target] + 1
+        if before and (gain := 1 - max(work) / before) >= _LEAST_STAGE_GAIN:
+            yield Advice(
+                "unbalanced",
+                f"Stage {slowest} has {before / mean:.1f} times the mean stage's work, and the "
+                "others wait for it.",
+                "Move the cuts to give it fewer layers, or let split=None balance them.",
+                "time",
+                gain,
+            )
+
+    def bubble(self, pipeline: PipelinePlan) -> Iterator[Advice]:
+        """Only if the batch has the rows for more micro-batches."""
+        waits, count = len(pipeline.stages) - 1, pipeline.microbatches
+        batch = next(each for each in self._evidence.inputs if each.is_batch)
+        rows = batch.placement.local_shape(batch.shape, self._sizes)[0] // count
+        factors = [factor for factor in range(2, min(rows, 8) + 1) if rows % factor == 0]
+
+        def idle(factor: int) -> float:
+            return waits / (factor * count * pipeline.chunks + waits)
+
+        if factors and min(idle(1), pipeline.idle_share) >= _LARGE_BUBBLE:
+            factor = next((f for f in factors if idle(f) < _LARGE_BUBBLE), factors[-1])
+            yield Advice(
+                "bubble",
+                f"With {count} micro-batches, stages wait {idle(1):.0%} of the time for the "
+                "pipeline to fill and drain.",
+                f"Pass microbatches={count * factor}, which makes that {idle(factor):.0%}.",
+                "time",
+                1 - (1 - idle(1)) / (1 - idle(factor)),
+            )
+
+
+def advise(
+    evidence: Evidence, fallbacks: Sequence[Fallback], pipeline: PipelinePlan | None
+) -> tuple[Advice, ...]:
+    """Costliest first; but if the step does not fit, what saves memory comes before all else."""
+    adviser = _Adviser(evidence)
+    found = [
+        *adviser.replicated_leaves(),
+        *adviser.replicated_state(),
+        *adviser.donation(),
+        *adviser.activations(),
+        *adviser.idle_axes(),
+        *adviser.fallbacks(fallbacks),
+        *((*adviser.unbalanced_stages(pipeline), *adviser.bubble(pipeline)) if pipeline else ()),
+    ]
+    fits = evidence.estimate.fits
+    return tuple(sorted(found, key=lambda a: (not fits and a.saves != "memory", -a.share)))

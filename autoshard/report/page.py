@@ -1,0 +1,236 @@
+"""A plan as HTML. It has no script and loads nothing, and its styles reach only its own root."""
+
+from collections.abc import Collection, Iterable, Sequence
+from importlib import resources
+from typing import TYPE_CHECKING
+
+from autoshard.ir.leaves import Role
+from autoshard.ir.placement import group_size
+from autoshard.report import figures, rows, summary
+from autoshard.report.explain import Explanation
+from autoshard.report.inputs import Family, held_bytes
+from autoshard.report.markup import Content, Markup, tag
+from autoshard.report.wording import array_type, counted, duration, listed, ranges, size
+
+if TYPE_CHECKING:
+    from autoshard.report.plan import Plan
+
+_MOST_ROWS = 40
+_MOST_BARS = 16
+_ROLES = {Role.PARAMETER: "parameters", Role.OPTIMIZER: "optimizer state"}
+
+
+def _row(cells: Sequence[Content], numbers: Collection[int], kind: str = "td") -> Markup:
+    return tag("tr", (tag(kind + ".number" * (i in numbers), c) for i, c in enumerate(cells)))
+
+
+def _table(
+    header: Sequence[str],
+    found: Sequence[Sequence[Content]],
+    numbers: Collection[int],
+    explanations: Sequence[Explanation] = (),
+    total: int = 0,
+) -> Markup:
+    """With explanations, a row's first cell opens one below the row."""
+    body = []
+    for i, (first, *cells) in enumerate(found[:_MOST_ROWS]):
+        if not explanations:
+            body.append(_row([first, *cells], numbers))
+            continue
+        body.append(_row([tag("details", tag("summary", first)), *cells], numbers))
+        body.append(tag("tr.why", tag("td", _reasons(explanations[i]), colspan=len(header))))
+    if (rest := max(total, len(found)) - _MOST_ROWS) > 0:
+        more = f"… and {rest} more rows; plan.to_json() has them all"
+        body.append(tag("tr", tag("td.quiet", more, colspan=len(header))))
+    head = tag("thead", _row(header, numbers, "th"))
+    return tag("div.scroll", tag("table", head, tag("tbody", body)))
+
+
+def _reasons(explanation: Explanation) -> list[Markup]:
+    found = [tag("p.quiet", explanation.subject)]
+    for text, path in explanation.reasons:
+        hops = [
+            tag("li", tag("code", ops), f" {module} ", tag("span.quiet", at))
+            for ops, module, at in path
+        ]
+        found += [tag("p", text), tag("ol", hops) if hops else Markup()]
+    return found
+
+
+def _section(title: str, remark: str, *content: Content) -> Markup:
+    return tag("section", tag("h3", title, " ", tag("span.quiet", remark)), content)
+
+
+def _headline(plan: "Plan") -> Markup:
+    def card(name: str, figure: str, below: str, state: str = "") -> Markup:
+        return tag(f"div.card{state}", tag("small", name), tag("b", figure), tag("small", below))
+
+    memory = f"of {size(plan.hardware.memory_bytes)}: {summary.verdict(plan)}"
+    step, _, rate = summary.pace(plan).partition(" a step")
+    return tag(
+        "div.cards",
+        card("Peak memory", size(plan.peak_bytes), memory, "" if plan.fits else ".bad"),
+        card("Step", step, rate.lstrip(", ")),
+        card("Sent in a step", size(plan.sent_bytes), "by the busiest device"),
+    )
+
+
+def _advice(plan: "Plan") -> Content:
+    items = [
+        tag("li", f"{a.problem} ", tag("b", a.remedy), tag("span.quiet", f" ({summary.stake(a)})"))
+        for a in plan.advice[:_MOST_ROWS]
+    ]
+    return _section("Advice", "costliest first", tag("ol", items)) if items else ()
+
+
+def _role(plan: "Plan", axis: str) -> str:
+    evidence = plan._evidence
+    if plan.mesh.shape[axis] == 1 or axis in evidence.idle_axes:
+        return "splits nothing"
+    if axis in evidence.stage_axes:
+        return "holds the pipeline's stages"
+    kinds = {
+        "the batch" if each.is_batch else _ROLES.get(each.leaf.role, "other inputs"): None
+        for each in evidence.inputs
+        if axis in each.placement.axes
+    }
+    return f"splits {listed(list(kinds)) or 'values inside the step'}"
+
+
+def _mesh(plan: "Plan") -> Markup:
+    roles = (
+        tag("p", figures.axis_chip(plan.mesh, axis), f" = {devices} {_role(plan, axis)}")
+        for axis, devices in plan.mesh.shape.items()
+    )
+    return _section("Mesh", "numbers are device ids", roles, figures.mesh_figure(plan.mesh))
+
+
+def _memory(plan: "Plan") -> Markup:
+    """A step that is far from filling the device is drawn to its own scale."""
+    stages, capacity = plan._evidence.estimate.stages, plan.hardware.memory_bytes
+    full = max(plan.peak_bytes, capacity if plan.peak_bytes > capacity / 10 else 1)
+    stride, lines = -(-len(stages) // _MOST_BARS), []
+    for first in range(0, len(stages), stride):
+        numbers = range(first, min(first + stride, len(stages)))
+        memory = max((stages[number] for number in numbers), key=lambda each: each.total)
+        name = f"stage {ranges(numbers)}" if plan.pipeline else "a device"
+        lines.append((name, figures.bar(rows.memory_parts(memory), full, size), size(memory.total)))
+    if full >= capacity:
+        lines.append(
+            ("capacity", figures.bar({"": capacity}, full, size, ".limit"), size(capacity))
+        )
+    legend = figures.legend(rows.memory_parts(plan.memory), size)
+    return _section("Memory", "at its peak", _bars(lines), legend)
+
+
+def _bars(lines: Iterable[Sequence[Content]]) -> Markup:
+    return tag("div.bars", (tag("div", cell, " ") for line in lines for cell in line))
+
+
+def _time(plan: "Plan") -> Content:
+    parts = summary.seconds_by_part(plan._evidence.estimate)
+    line = "a step", figures.bar(parts, plan.step_seconds, duration), duration(plan.step_seconds)
+    remark = "on the busiest stage" if plan.pipeline else ""
+    return _section("Time", remark, _bars([line]), figures.legend(parts, duration))
+
+
+def _pipeline(plan: "Plan") -> Content:
+    if plan.pipeline is None:
+        return ()
+    estimate = plan._evidence.estimate
+    return _section(
+        "Pipeline",
+        summary.schedule(plan.pipeline),
+        figures.timeline_figure(estimate.timeline, len(plan.pipeline.stages)),
+        _table(rows.STAGE_HEADER, rows.stage_rows(plan.pipeline, estimate), (1, 2, 3, 4)),
+    )
+
+
+def _placement_row(plan: "Plan", family: Family) -> list[Content]:
+    first, mesh = family.first, plan.mesh
+    dims = [[figures.axis_chip(mesh, a) for a in axes] or "-" for axes in first.placement.dims]
+    lies = ["[", [[", " * bool(d), axes] for d, axes in enumerate(dims)], "]"]
+    holders = mesh.size // group_size(plan._evidence.stage_axes, mesh.shape) * len(first.stages)
+    return [
+        tag("code", counted(family.names)),
+        tag("code.whole", array_type(first.shape, first.dtype)),
+        figures.tile_figure(mesh, first),
+        tag("span.whole", lies if first.placement.axes else first.lies),
+        f"{holders // group_size(first.placement.axes, mesh.shape):,}",
+        size(held_bytes(family.members)),
+        rows.slot_summary(family),
+    ]
+
+
+def _placements(plan: "Plan") -> Markup:
+    families = plan._evidence.families
+    shown = families[:_MOST_ROWS]
+    header = ("leaf", "type", "", "placement", "copies", "a device", "optimizer")
+    found = [_placement_row(plan, family) for family in shown]
+    explanations = [plan._explainer.leaf(family.first) for family in shown]
+    return _section(
+        "Placements",
+        f"{summary.inputs(plan._evidence)}; open a row to see why",
+        _table(header, found, (4, 5, 6), explanations, len(families)),
+    )
+
+
+def _collectives(plan: "Plan") -> Markup:
+    if not (groups := rows.fold_collectives(plan.collectives)):
+        return _section("Collectives", "none")
+    shown, most = groups[:_MOST_ROWS], groups[0].sent_bytes or 1
+    found: list[list[Content]] = [
+        [
+            tag("span.whole", group.first.kind),
+            [figures.axis_chip(plan.mesh, axis) for axis in group.first.axes],
+            f"{group.count:,}",
+            size(group.sent_bytes),
+            figures.bar({"sends": group.sent_bytes}, most, size),
+            [group.reason, " ", tag("span.quiet", group.where)],
+        ]
+        for group in shown
+    ]
+    explanations = [plan._explainer.collective(group.first) for group in shown]
+    header = ("kind", "over", "runs", "sends", "", "why")
+    table = _table(header, found, (2, 3), explanations, len(groups))
+    return _section("Collectives", summary.traffic(plan), table)
+
+
+def _fallbacks(plan: "Plan") -> Markup:
+    if not plan.fallbacks:
+        return _section("Fallbacks", "none")
+    header, found = ("operation", "whole", "sends", "why"), rows.fallback_rows(plan.fallbacks)
+    return _section("Fallbacks", "every device runs these whole", _table(header, found, (1, 2)))
+
+
+def _notes(plan: "Plan") -> Content:
+    notes = rows.fold_notes(plan.notes)
+    notes[_MOST_ROWS:] = ["… and more, in plan.notes"] * (len(notes) > _MOST_ROWS)
+    return _section("Notes", "", tag("ul", (tag("li", note) for note in notes))) if notes else ()
+
+
+def format_fragment(plan: "Plan") -> Markup:
+    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    about = f"Estimates for {plan.hardware.name}. Batch: {summary.batch(plan)}."
+    sections = (_advice, _mesh, _memory, _time, _pipeline, _placements, _collectives, _fallbacks)
+    return tag(
+        "div",
+        tag("style", Markup(style)),
+        tag("h2", summary.title(plan)),
+        tag("p.quiet", about),
+        _headline(plan),
+        (section(plan) for section in (*sections, _notes)),
+        # Otherwise Jupyter would typeset what stands between two dollar signs in a name.
+        **{"class": "ash-plan tex2jax_ignore mathjax_ignore"},
+    )
+
+
+def format_page(plan: "Plan") -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
+        f"{tag('title', summary.title(plan))}</head>\n"
+        f'<body style="max-width:1080px;margin:24px auto;padding:0 16px">{format_fragment(plan)}'
+        "</body></html>\n"
+    )

@@ -1,0 +1,121 @@
+"""The tables of a report, folded so that their length does not grow with the model's depth."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autoshard.planner.estimate import Estimate, Memory
+from autoshard.report.inputs import Family, held_bytes
+from autoshard.report.pipeline import PipelinePlan
+from autoshard.report.traffic import Collective, Fallback
+from autoshard.report.wording import folded, location, masked, modules, ranges, size
+
+
+def memory_parts(memory: Memory) -> dict[str, int]:
+    return {name.replace("_", " "): count for name, count in vars(memory).items()}
+
+
+def slot_summary(family: Family) -> str:
+    """The size of a family's optimizer state, and how it lies if not as the parameter does."""
+    others = [s.lies for s in family.slots if s.placement != family.first.placement]
+    return " ".join([*others[:1], size(held_bytes(family.slots))]) if family.slots else ""
+
+
+def _where(modules: Sequence[str], source: str) -> str:
+    return " ".join(filter(None, (folded(modules), location(source))))
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Collectives that differ only in their layer, stage or size."""
+
+    members: list[Collective]
+
+    @property
+    def first(self) -> Collective:
+        return self.members[0]
+
+    def _on_busiest(self, field: str) -> int:
+        by_stage: Counter[int | None] = Counter()
+        for member in self.members:
+            by_stage[member.stage] += getattr(member, field)
+        return max(by_stage.values())
+
+    @property
+    def count(self) -> int:
+        return self._on_busiest("count")
+
+    @property
+    def sent_bytes(self) -> int:
+        return self._on_busiest("sent_bytes")
+
+    @property
+    def reason(self) -> str:
+        return folded([member.reason for member in self.members])
+
+    @property
+    def where(self) -> str:
+        """Members from several places have a reason that names their unit."""
+        places = {(masked(member.module), member.source) for member in self.members}
+        return (
+            "" if len(places) > 1 else _where([m.module for m in self.members], self.first.source)
+        )
+
+
+def fold_collectives(collectives: Sequence[Collective]) -> list[Traffic]:
+    """Costliest first."""
+    groups = defaultdict(list)
+    for c in collectives:
+        place = None if c.reason.startswith("FSDP") else (masked(c.module), c.source)
+        groups[c.kind, c.axes, masked(c.reason), place].append(c)
+    return sorted(map(Traffic, groups.values()), key=lambda traffic: -traffic.sent_bytes)
+
+
+def fallback_rows(fallbacks: Sequence[Fallback]) -> list[list[str]]:
+    """Operation, whole size, bytes sent, and where and why. Largest first."""
+    groups = defaultdict(list)
+    for f in sorted(fallbacks, key=lambda fallback: -fallback.bytes):
+        groups[f.operation, f.source, masked(f.module), f.reason].append(f)
+    return [
+        [
+            operation + (f" (x{len(group)})" if len(group) > 1 else ""),
+            size(group[0].bytes),
+            size(sum(f.sent_bytes for f in group)),
+            f"{_where([f.module for f in group], source)}: {reason}",
+        ]
+        for (operation, source, _, reason), group in groups.items()
+    ]
+
+
+def fold_notes(notes: Sequence[str]) -> list[str]:
+    groups = defaultdict(list)
+    for note in notes:
+        groups[masked(note)].append(note)
+    return [folded(alike) for alike in groups.values()]
+
+
+_MOST_UNFOLDED_STAGES = 8
+STAGE_HEADER = ("stage", "parameters", "peak", "FLOPs", "sends", "holds")
+
+
+def stage_rows(pipeline: PipelinePlan, estimate: Estimate) -> list[list[str]]:
+    """In a long pipeline, neighbours with equally many parameters share a row: their largest."""
+    rows, mean = [], sum(stage.flops for stage in pipeline.stages) / len(pipeline.stages) or 1
+    is_long = len(pipeline.stages) > _MOST_UNFOLDED_STAGES
+    runs = itertools.groupby(
+        enumerate(pipeline.stages), lambda pair: pair[1].parameter_bytes if is_long else pair[0]
+    )
+    for _, run in runs:
+        numbers, stages = zip(*run, strict=True)
+        rows.append(
+            [
+                ranges(numbers),
+                size(stages[0].parameter_bytes),
+                size(max(estimate.stages[number].total for number in numbers)),
+                f"{max(stage.flops for stage in stages) / mean:.2f}x",
+                size(max(stage.transfer_bytes for stage in stages)),
+                modules([name for stage in stages for name in stage.parameters]),
+            ]
+        )
+    return rows

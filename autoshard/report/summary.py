@@ -1,0 +1,82 @@
+"""The sentences that the text, the page and a comparison all say."""
+
+from typing import TYPE_CHECKING
+
+from jax.sharding import Mesh
+
+from autoshard.planner.estimate import Estimate
+from autoshard.report.advice import Advice
+from autoshard.report.evidence import Evidence
+from autoshard.report.inputs import held_bytes
+from autoshard.report.pipeline import PipelinePlan
+from autoshard.report.wording import duration, listed, number, size
+
+if TYPE_CHECKING:
+    from autoshard.report.plan import Plan
+
+
+def mesh_shape(mesh: Mesh) -> str:
+    return " x ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+
+
+def title(plan: "Plan") -> str:
+    kind, count = plan.mesh.devices.flat[0].device_kind, plan.mesh.size
+    devices = f"{count:,} {kind} device{'s' * (count > 1)}"
+    return f"Plan for {mesh_shape(plan.mesh)} ({devices}), lowered to {plan.lowering}"
+
+
+def batch(plan: "Plan") -> str:
+    return listed(plan.batch, 8) or "not split"
+
+
+def peak(plan: "Plan") -> str:
+    return f"{size(plan.peak_bytes)} of {size(plan.hardware.memory_bytes)} on the fullest device"
+
+
+def verdict(plan: "Plan") -> str:
+    excess = plan.peak_bytes - plan.hardware.memory_bytes
+    return "fits" if plan.fits else f"does not fit, by {size(excess)}"
+
+
+def pace(plan: "Plan") -> str:
+    step = f"{duration(plan.step_seconds)} a step"
+    if (rate := plan.tokens_per_second) is None:
+        return step
+    return f"{step}, {number(rate)} tokens/s ({number(rate / plan.mesh.size)} a device)"
+
+
+def seconds_by_part(estimate: Estimate) -> dict[str, float]:
+    return {
+        "computing": estimate.compute_seconds,
+        "waiting for collectives": estimate.communication_seconds,
+        "idle": estimate.idle_seconds,
+    }
+
+
+def time_parts(estimate: Estimate) -> str:
+    parts = seconds_by_part(estimate).items()
+    least = estimate.step_seconds / 1000
+    text = ", ".join(f"{name} {duration(seconds)}" for name, seconds in parts if seconds > least)
+    return f"on the busiest stage: {text}" if len(estimate.stages) > 1 else text
+
+
+def schedule(pipeline: PipelinePlan) -> str:
+    chunks = f", {pipeline.chunks} chunks a stage" if pipeline.chunks > 1 else ""
+    return (
+        f"{pipeline.schedule} over {pipeline.microbatches} micro-batches{chunks}, idle "
+        f"{pipeline.idle_share:.0%} of the time (simulated from FLOPs)"
+    )
+
+
+def inputs(evidence: Evidence) -> str:
+    where = "the fullest stage's devices" if evidence.stage_axes else "each device"
+    return f"{size(held_bytes(evidence.inputs))} of inputs on {where}"
+
+
+def traffic(plan: "Plan") -> str:
+    predicted = ", predicted: XLA partitions this program" if plan.lowering == "jit" else ""
+    return f"the busiest device sends {size(plan.sent_bytes)} a step{predicted}"
+
+
+def stake(advice: Advice) -> str:
+    return f"about {advice.share:.0%} of the {'peak' if advice.saves == 'memory' else 'time'}"
