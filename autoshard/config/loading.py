@@ -13,6 +13,7 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from autoshard import mesh as meshes
+from autoshard.config.checkpointing import CheckpointSettings
 from autoshard.config.convert import Must, build, choose, convert, field_names, named_members
 from autoshard.config.document import Entry, read_document
 from autoshard.config.hardware import HardwareSettings
@@ -66,6 +67,7 @@ class Config:
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
     training: TrainingSettings = field(default_factory=TrainingSettings)
+    checkpoint: CheckpointSettings | None = None
 
     @cached_property
     def mesh(self) -> Mesh:
