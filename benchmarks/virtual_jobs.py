@@ -1,6 +1,7 @@
 """The reference Llama's training step on virtual devices, under a choice of layouts."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,6 @@ import autoshard as ash
 from autoshard.cli.job import train_step
 from autoshard.cli.llama import Llama
 from autoshard.config.settings import LlamaSettings
-from autoshard.planner.virtual import virtual_devices
 from benchmarks.layouts import TENSOR_SPLITS
 
 SMALL = LlamaSettings(layers=2, dim=2048, mlp_dim=5632, heads=16, kv_heads=8, vocab_size=16_384)
@@ -33,7 +33,6 @@ class Job:
     options: Mapping[str, Any] = field(default_factory=dict)
     donates: bool = True
     lowering: str = "shard_map"
-    model: Any = Llama
 
     def with_layers(self, layers: int) -> "Job":
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, layers=layers))
@@ -41,22 +40,20 @@ class Job:
     def arguments(self) -> tuple[Any, ...]:
         def make_state() -> tuple[nnx.Module, nnx.Optimizer]:
             options = {"dtype": jnp.bfloat16, **self.options}
-            model = self.model(self.settings, **options, rngs=nnx.Rngs(0))
+            model = Llama(self.settings, **options, rngs=nnx.Rngs(0))
             chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
             return model, nnx.Optimizer(model, chain, wrt=nnx.Param)
 
         text = jax.ShapeDtypeStruct((self.rows, self.length), jnp.int32)
         return *nnx.eval_shape(make_state), {"tokens": text, "labels": text}
 
-    def step(self, chip: Any) -> ash.ParallelStep:
-        count = 1
-        for size in self.mesh.values():
-            count *= size
+    def step(self, chip: Any, hardware: Any = None) -> ash.ParallelStep:
         return ash.parallelize(
-            ash.make_mesh(self.mesh, virtual_devices(chip, count)),
+            ash.make_mesh(self.mesh, ash.virtual_devices(chip, math.prod(self.mesh.values()))),
             *self.strategies,
             donate_argnums=(0, 1) if self.donates else (),
             lowering=self.lowering,
+            hardware=hardware,
         )(train_step)
 
     def plan(self, chip: Any) -> ash.Plan:

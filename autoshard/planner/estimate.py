@@ -1,41 +1,23 @@
 """What one step costs: memory and time, read off its per-device programs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from autoshard.ir.collectives import COLLECTIVES
-from autoshard.ir.flops import flops
-from autoshard.ir.graph import Graph, Value
-from autoshard.ir.leaves import Leaf, Role
+from autoshard.ir.graph import Graph, without_dead_ops
+from autoshard.ir.leaves import Leaf
 from autoshard.passes.compile import Partitioned
-from autoshard.passes.pipeline.schedules import Timed, make_orders, simulate
+from autoshard.passes.pipeline.schedules import Timed
+from autoshard.passes.pipeline.script import write_script
 from autoshard.planner.hardware import Hardware, as_hardware, hardware_of
-from autoshard.planner.kernels import fuse
-from autoshard.planner.kinds import Kind, mark_gradients, mark_weights
+from autoshard.planner.kernels import Fused, fuse
+from autoshard.planner.kinds import Kinds, find_kinds
 from autoshard.planner.links import Links
-
-
-@dataclass(frozen=True)
-class Memory:
-    """Bytes on one device at the moment when it holds most.
-
-    Attributes:
-        activations: These include the batch, and state that is no parameter, such as a cache.
-        gathered_weights: Whole copies of parameters that are stored in shards.
-    """
-
-    parameters: int
-    gradients: int
-    optimizer_state: int
-    activations: int
-    gathered_weights: int
-
-    @property
-    def total(self) -> int:
-        return sum(vars(self).values())
+from autoshard.planner.memory import Memory, bytes_of, into_donated, scratch
+from autoshard.planner.pipeline import stage_memory, time_pipeline
+from autoshard.planner.timing import time_program
 
 
 @dataclass(frozen=True)
@@ -47,7 +29,7 @@ class Estimate:
         communication_seconds: Only what compute does not hide.
         timeline: A pipeline's tasks, in seconds from the step's start.
         tokens: In the whole batch, if it holds integers of shape (rows, length).
-        flops: Of one device of the busiest stage, recomputation included.
+        flops: Of the products on one device of the busiest stage, recomputation included.
     """
 
     hardware: Hardware
@@ -82,35 +64,12 @@ class Estimate:
         return self.tokens / self.step_seconds if self.tokens and self.step_seconds else None
 
 
-def _seconds(graph: Graph, links: Links) -> tuple[float, float]:
-    compute = communication = 0.0
-    for kernel in fuse(graph).kernels:
-        op, hardware = kernel.op, links.hardware
-        if op.regions:
-            inner, runs = _seconds(op.regions[-1], links), op.params.get("length", 1)
-            compute, communication = compute + runs * inner[0], communication + runs * inner[1]
-        elif op.name in COLLECTIVES:
-            communication += links.seconds(op.name, op.outputs[0].nbytes, op.params["axes"])
-        else:
-            moved = sum(value.nbytes for value in (*kernel.reads, *kernel.writes))
-            compute += max(flops(op) / hardware.flops, moved / hardware.memory_bandwidth)
-    return compute, communication
-
-
-def _memory(graph: Graph, held: Collection[Value], kinds: dict[Value, Kind]) -> Memory:
-    kernels, now = fuse(graph).kernels, [0] * len(Kind)
-    last = {value: kernel for kernel in kernels for value in (*kernel.writes, *kernel.reads)}
-    for value in {*graph.inputs, *held}:
-        now[kinds.get(value, Kind.ACTIVATION)] += value.nbytes
-    peak = list(now)
-    for kernel in kernels:
-        for value in kernel.writes:
-            now[kinds.get(value, Kind.ACTIVATION)] += value.nbytes
-        peak = max(peak, list(now), key=sum)
-        for value in (*kernel.reads, *kernel.writes):
-            if last[value] is kernel and value not in held:
-                now[kinds.get(value, Kind.ACTIVATION)] -= value.nbytes
-    return Memory(*peak)
+def _program_memory(fused: Fused, kinds: Kinds, donated: Collection[int]) -> Memory:
+    """XLA reserves a program's inputs and outputs for as long as it runs."""
+    inputs, outputs = fused.graph.inputs, fused.graph.outputs
+    in_place = into_donated(outputs, (inputs[index] for index in donated))
+    reserved = [*inputs, *(value for value in outputs if value not in in_place)]
+    return bytes_of(reserved, kinds) + scratch(fused, kinds, set(fused.outputs))
 
 
 def _tokens(partitioned: Partitioned) -> int | None:
@@ -127,47 +86,35 @@ def estimate(
     leaves: Sequence[Leaf],
     donated: Collection[int],
     returned: Sequence[int],
+    carried: Mapping[int, int] | None = None,
 ) -> Estimate:
-    """`leaves` and `donated` describe the captured step's inputs, and `returned` its outputs."""
+    """The keywords describe the captured step's inputs, and which outputs its programs make."""
     hardware = hardware_of(mesh.devices.flat[0]) if hardware is None else as_hardware(hardware)
-    links, graph, staged = Links.of(mesh, hardware), partitioned.local, partitioned.staged
-    leaves = staged.stacked.leaves if staged else leaves
-    kinds = dict.fromkeys(graph.inputs, Kind.ACTIVATION)
-    for index, value in enumerate(graph.inputs):
-        if leaves[index].role is Role.OPTIMIZER:
-            kinds[value] = Kind.OPTIMIZER
-        elif partitioned.placed and index in partitioned.placed.weights:
-            kinds[value] = Kind.PARAMETER
-    if staged is None:
-        mark_weights(graph, kinds)
-        mark_gradients(graph, [graph.outputs[i] for i in returned], kinds)
-        held = {value for index, value in enumerate(graph.inputs) if index not in donated}
-        compute, exposed = _seconds(graph, links)
-        memory, work = (_memory(graph, held, kinds),), sum(map(flops, graph.ops))
-        return Estimate(
-            hardware, memory, compute + exposed, compute, exposed, (), _tokens(partitioned), work
+    timeline: tuple[Timed, ...] = ()
+    if staged := partitioned.staged:
+        kinds, script = (
+            find_kinds(partitioned, staged.stacked.leaves, staged.stacked.carried),
+            write_script(staged),
         )
-    shape, tasks = staged.shape, [p for p in staged.programs if p.work]
-    times = {p: _seconds(p.graph, links) for p in tasks}
-    timeline = simulate(
-        make_orders(staged.schedule, shape.stages, shape.chunks, shape.microbatches),
-        {p.work: sum(times[p]) for p in tasks if p.work},
-        {p.work: {s.work for s in p.sources.values() if s.work} for p in tasks if p.work},
-        shape.microbatches,
-    )
-    stages = []
-    for stage in range(shape.stages):
-        held = {v for v, s in zip(staged.inputs, staged.input_stages, strict=True) if s == stage}
-        peaks = (_memory(p.graph, held, kinds) for p in staged.programs if p.stage == stage)
-        stages.append(max(peaks, key=lambda m: m.total, default=Memory(0, 0, 0, 0, 0)))
-    share = shape.microbatches / shape.stages
+        fused = {program: fuse(program.graph, hardware.platform) for program in staged.programs}
+        given = {staged.inputs[part] for index in donated for part in staged.stacked.inputs[index]}
+        stages = stage_memory(staged, script, fused, kinds, given)
+        links = Links.of(mesh, hardware, staged.axes)
+        seconds, timing, timeline = time_pipeline(staged, script, fused, links)
+    else:
+        local, kinds = partitioned.local, find_kinds(partitioned, leaves, carried or {})
+        outputs = tuple(local.outputs[position] for position in returned)
+        kernels = fuse(without_dead_ops(Graph(local.inputs, local.ops, outputs)), hardware.platform)
+        stages = (_program_memory(kernels, kinds, donated),)
+        timing = time_program(kernels, Links.of(mesh, hardware))
+        seconds = timing.seconds
     return Estimate(
         hardware,
-        tuple(stages),
-        max(timed.end for timed in timeline),
-        share * sum(compute for compute, _ in times.values()),
-        share * sum(exposed for _, exposed in times.values()),
-        tuple(timeline),
+        stages,
+        seconds,
+        timing.compute,
+        timing.communication,
+        timeline,
         _tokens(partitioned),
-        round(share * sum(flops(op) for p in tasks for op in p.graph.ops)),
+        timing.flops,
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import os
 import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -21,6 +22,7 @@ class Hardware:
         flops: Of dense bfloat16 products; on a CPU, of float32 ones.
         memory_bytes: A number, or text like "80GB".
         link_bandwidth: One way: inside a node, or over one link of a torus.
+        efficiency: The share of `flops` that a large product reaches.
         platform: "gpu", "tpu" or "cpu": whose compiler and runtime to assume.
         node_size: How many devices share the fast links. None means all.
         network_bandwidth: One way, between nodes or slices. None means `link_bandwidth`.
@@ -36,6 +38,7 @@ class Hardware:
     memory_bytes: int
     memory_bandwidth: float
     link_bandwidth: float
+    efficiency: float = 0.7
     platform: str = "gpu"
     node_size: int | None = None
     network_bandwidth: float | None = None
@@ -128,9 +131,11 @@ CHIPS = {
             memory_bytes=16 * 2**30,
             memory_bandwidth=8e9,
             link_bandwidth=2e9,
+            efficiency=1.0,
             platform="cpu",
             network_bandwidth=5e8,
-            latency=1e-5,
+            latency=3e-6,
+            cores=os.cpu_count(),
         ),
     )
 }

@@ -1,58 +1,194 @@
-"""Guesses which kernels XLA makes of a per-device graph, and which arrays they keep in memory."""
+"""Guesses which kernels XLA makes of a per-device graph, and which arrays they keep in memory.
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+An elementwise result is not stored if its users can recompute it with less memory traffic. It
+then stands for the stored arrays that it is made from, and keeps those alive in its place.
+"""
 
-from autoshard.ir.collectives import COLLECTIVES
-from autoshard.ir.flops import PRODUCTS
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from autoshard.ir.collectives import COLLECTIVES, Move
+from autoshard.ir.flops import ATTENTION, PRODUCTS
 from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.loops import trip_count
 
-_ALIASES = frozenset({"reshape", "squeeze", "name", "copy", "optimization_barrier", "transpose"})
-_UNFUSED = frozenset({*PRODUCTS, *COLLECTIVES, "optimization_barrier", "sort"})
+_OWN_COLLECTIVES = {
+    "all_gather": Move.ALL_GATHER,
+    "all_gather_invariant": Move.ALL_GATHER,
+    "all_to_all": Move.ALL_TO_ALL,
+    "pmax": Move.ALL_REDUCE,
+    "pmin": Move.ALL_REDUCE,
+    "ppermute": Move.PERMUTE,
+    "psum": Move.ALL_REDUCE,
+    "psum_invariant": Move.ALL_REDUCE,
+    "reduce_scatter": Move.REDUCE_SCATTER,
+}
+_BARRIER = "optimization_barrier"
+_OPAQUE = frozenset({"sort", "top_k", "fft", "pallas_call", "ffi_call", "local_map", *ATTENTION})
+_RESHAPES = frozenset({"reshape", "squeeze", "transpose", "broadcast_in_dim", "name", "copy"})
+_SLICES = frozenset({"slice", "dynamic_slice", "gather", "split", "unstack", Move.KEEP_SHARD})
+_MOST_OPERANDS = 16
+
+Reads = dict[Value, int]
+"""Stored arrays, and how many bytes of each are read."""
 
 
-@dataclass(slots=True)
+def collective_kind(op: Op) -> Move | None:
+    """Of one that the partitioner wrote, or that the step's own shard_map has."""
+    return Move(op.name) if op.name in COLLECTIVES else _OWN_COLLECTIVES.get(op.name)
+
+
+def updates_in_place(op: Op) -> bool:
+    """Whether it writes a part of its first operand."""
+    return op.name.startswith("scatter") or op.name == "dynamic_update_slice"
+
+
+@dataclass(eq=False, slots=True)
 class Kernel:
-    """`op` with whatever is fused into it. It reads and writes arrays in memory."""
+    """`op` with whatever is fused into it. It writes the outputs of `op`.
+
+    Attributes:
+        elements: How many the fused operations compute.
+        regions: The bodies of `op`, each of which may run `trips` times.
+    """
 
     op: Op
-    reads: tuple[Value, ...]
-    writes: tuple[Value, ...]
+    reads: Reads
+    elements: int = 0
+    regions: Sequence["Fused"] = ()
+    trips: int = 1
+    collective: Move | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.collective = collective_kind(self.op)
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return () if self.op.name == _BARRIER else self.op.outputs
+
+    @property
+    def is_elementwise(self) -> bool:
+        return _can_fuse(self.op) and not _ends_fusion(self.op)
 
 
 @dataclass(frozen=True)
 class Fused:
-    """A graph as kernels. `outputs` has the array that holds each of the graph's outputs."""
+    """A graph as kernels. `outputs` has the stored array that holds each of the graph's."""
 
     graph: Graph
     kernels: list[Kernel]
     outputs: list[Value]
 
 
-def fuse(graph: Graph) -> Fused:
-    users = Counter(value for op in graph.ops for value in set(op.inputs))
-    stored = set(graph.outputs)
-    for op in reversed(graph.ops):
-        if op.regions or op.name in _UNFUSED or (op.name in _ALIASES and op.outputs[0] in stored):
-            stored.update(op.inputs)
-    roots: dict[Value, tuple[Value, ...]] = {}
+def _can_fuse(op: Op) -> bool:
+    """Whether the operations that make its operands can become part of its kernel."""
+    name = op.name
+    return not (
+        op.regions or name in PRODUCTS or name in _OPAQUE or name == _BARRIER or collective_kind(op)
+    )
 
-    def sources(values: Iterable[Value]) -> tuple[Value, ...]:
-        return tuple({r: None for v in values if v.literal is None for r in roots.get(v, (v,))})
+
+def _ends_fusion(op: Op) -> bool:
+    is_reduction = op.name.startswith(("reduce", "arg", "cum")) and op.name != "reduce_precision"
+    return is_reduction or updates_in_place(op)
+
+
+def _is_alias(op: Op) -> bool:
+    """Layouts are XLA's to choose, so even a transpose seldom copies."""
+    if op.name == "convert_element_type":
+        return op.inputs[0].dtype == op.outputs[0].dtype
+    return op.name in _RESHAPES and op.inputs[0].nbytes == op.outputs[0].nbytes
+
+
+def _must_store(graph: Graph, platform: str) -> tuple[set[Value], Counter[Value]]:
+    """The values that something needs in memory, and how many operations use each value."""
+    stored, users = set(graph.outputs), Counter[Value]()
+    for op in reversed(graph.ops):
+        if _is_alias(op):
+            users[op.inputs[0]] += users[op.outputs[0]]
+            if op.outputs[0] in stored:
+                stored.add(op.inputs[0])
+            continue
+        users.update(set(op.inputs))
+        if updates_in_place(op):
+            stored.add(op.inputs[0])
+        elif not _can_fuse(op) and not (platform == "tpu" and op.name in PRODUCTS):
+            stored.update(op.inputs)
+    return stored, users
+
+
+def _in_likely_order(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """A collective starts once its operand is made, and a constant is made when first needed."""
+    makers: dict[Value, Kernel] = {}
+    followers: dict[Kernel, list[Kernel]] = defaultdict(list)
+    constants: dict[Value, Kernel] = {}
+    barriers: dict[Value, Kernel] = {}
+    main = []
+    for kernel in kernels:
+        operand = next(iter(kernel.reads), None)
+        if kernel.collective and len(kernel.reads) == 1 and operand in makers:
+            is_gather = kernel.collective is Move.ALL_GATHER
+            followers[barriers.get(operand, makers[operand]) if is_gather else makers[operand]] += [
+                kernel
+            ]
+        elif not kernel.reads and len(kernel.writes) == 1 and kernel.is_elementwise:
+            constants[kernel.writes[0]] = kernel
+            continue
+        else:
+            main.append(kernel)
+        makers.update(dict.fromkeys(kernel.writes, kernel))
+        if kernel.op.name == _BARRIER:
+            barriers.update(dict.fromkeys(kernel.reads, kernel))
+    ordered, pending = [], main[::-1]
+    while pending:
+        kernel = pending.pop()
+        ordered += [constants.pop(value) for value in kernel.reads if value in constants]
+        ordered.append(kernel)
+        pending += reversed(followers.get(kernel, ()))
+    return [*ordered, *constants.values()]
+
+
+def fuse(graph: Graph, platform: str) -> Fused:
+    stored, users = _must_store(graph, platform)
+    casts = {op.outputs[0]: op for op in graph.ops if op.name == "convert_element_type"}
+    made_from: dict[Value, Reads] = {}
+    work: dict[Value, int] = {}
+
+    def sources(values: Iterable[Value]) -> Reads:
+        reads: Reads = {}
+        for value in values:
+            if value.literal is None:
+                reads |= made_from.get(value, {value: value.nbytes})
+        return reads
 
     kernels = []
     for op in graph.ops:
-        if op.name in _ALIASES:
-            roots.update({b: sources([a]) for a, b in zip(op.inputs, op.outputs, strict=False)})
+        if op.name == _BARRIER or _is_alias(op):
+            for before, after in zip(op.inputs, op.outputs, strict=False):
+                made_from[after], work[after] = sources([before]), work.get(before, 0)
+            if op.name == _BARRIER:
+                kernels.append(Kernel(op, sources(op.inputs)))
             continue
-        reads = sources(op.inputs)
-        if len(op.outputs) == 1 and not op.regions and op.name not in _UNFUSED:
-            (result,) = op.outputs
-            count, size = users[result], sum(value.nbytes for value in reads)
-            is_cheaper = (count - 1) * size <= (count + 1) * result.nbytes and len(reads) < 16
-            if result not in stored and is_cheaper and not op.name.startswith("reduce_"):
-                roots[result] = reads
+        reads, size = sources(op.inputs), max((value.nbytes for value in op.outputs), default=0)
+        if op.name in _SLICES and len(op.outputs) == 1:
+            reads = {value: min(count, size) for value, count in reads.items()}
+        elements = sum(work.get(value, 0) // max(users[value], 1) for value in op.inputs)
+        if _can_fuse(op) and op.outputs:
+            elements += size // max(op.outputs[0].dtype.itemsize, 1)
+        kernel = Kernel(op, reads, elements)
+        if op.regions:
+            kernel.regions = [fuse(region, platform) for region in op.regions]
+            trips = trip_count(op, casts) if "carried" in op.params else 1
+            kernel.trips = 1 if trips is None else trips
+        elif op.outputs and kernel.is_elementwise and stored.isdisjoint(op.outputs):
+            share = len(op.outputs) if op.name in _SLICES else 1
+            count, read = max(users[value] for value in op.outputs), sum(reads.values()) // share
+            if (count - 1) * read <= (count + 1) * size and len(reads) <= _MOST_OPERANDS:
+                for value in op.outputs:
+                    made_from[value] = {root: n // share for root, n in reads.items()}
+                    work[value] = elements
                 continue
-        kernels.append(Kernel(op, reads, op.outputs))
-    return Fused(graph, kernels, [next(iter(sources([v])), v) for v in graph.outputs])
+        kernels.append(kernel)
+    outputs = [next(iter(sources([value])), value) for value in graph.outputs]
+    return Fused(graph, _in_likely_order(kernels), outputs)

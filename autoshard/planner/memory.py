@@ -1,0 +1,133 @@
+"""Peak memory, by which arrays are alive at each kernel."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import astuple, dataclass
+
+from autoshard.ir.graph import Value
+from autoshard.planner.kernels import Fused, Kernel, updates_in_place
+from autoshard.planner.kinds import Kind, Kinds
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one device at the moment when it holds most.
+
+    Attributes:
+        activations: These include the batch, and state that is no parameter, such as a cache.
+        gathered_weights: Whole copies of parameters that are stored in shards.
+    """
+
+    parameters: int = 0
+    gradients: int = 0
+    optimizer_state: int = 0
+    activations: int = 0
+    gathered_weights: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+    def __add__(self, other: "Memory") -> "Memory":
+        return Memory(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+class Tally:
+    """Bytes of each kind that are held now, and at the fullest moment so far."""
+
+    def __init__(self, kinds: Kinds) -> None:
+        self._kinds, self._now, self._peak = kinds, [0] * len(Kind), Memory()
+        self._total = self._most = 0
+
+    def add(self, values: Iterable[Value], sign: int = 1) -> None:
+        for value in values:
+            size = sign * value.nbytes
+            self._now[self._kinds.get(value, Kind.ACTIVATION)] += size
+            self._total += size
+
+    def look(self, besides: Memory | None = None) -> None:
+        """Notes this moment, at which `besides` is held as well."""
+        if (total := self._total + (besides.total if besides else 0)) > self._most:
+            self._most, self._peak = total, Memory(*self._now)
+            if besides:
+                self._peak += besides
+
+    @property
+    def peak(self) -> Memory:
+        return self._peak
+
+
+def _overwritten(kernel: Kernel, dying: Collection[Value]) -> list[Value]:
+    """Operands that nothing needs later, whose memory the kernel's results can take."""
+    op = kernel.op
+    if "carried" in op.params:
+        results = op.outputs[: op.params["carried"]]
+    elif kernel.is_elementwise or updates_in_place(op) or kernel.collective == "all-reduce":
+        results = op.outputs
+    else:
+        return []
+    by_size: dict[int, list[Value]] = {}
+    for value in dying:
+        by_size.setdefault(value.nbytes, []).append(value)
+    return [by_size[value.nbytes].pop() for value in results if by_size.get(value.nbytes)]
+
+
+def _inside(kernel: Kernel, kinds: Kinds) -> Memory:
+    """What a loop or branch needs besides its operands and results."""
+    op, peaks = kernel.op, []
+    for region in kernel.regions:
+        carried = op.params.get("carried", len(region.outputs))
+        slices = (
+            region.graph.inputs[op.params["constants"] + carried :] if op.name == "scan" else ()
+        )
+        peaks.append(scratch(region, kinds, set(region.outputs[:carried]), slices))
+    return max(peaks, key=lambda memory: memory.total)
+
+
+def scratch(
+    fused: Fused, kinds: Kinds, provided: Collection[Value], slices: Collection[Value] = ()
+) -> Memory:
+    """The most that a graph holds at once besides its inputs.
+
+    Args:
+        provided: Results that are written into memory that the caller has counted.
+        slices: Inputs that are parts of a stack. They are copied out for a kernel that needs it.
+    """
+    last: Mapping[Value, Kernel] = {
+        value: kernel for kernel in fused.kernels for value in (*kernel.writes, *kernel.reads)
+    }
+    tally, alive, uncopied = Tally(kinds), set[Value](), set(slices)
+    kept = () if slices else set(fused.outputs)  # A scan stacks each result as soon as it is made.
+    for kernel in fused.kernels:
+        made = [value for value in kernel.writes if value not in provided]
+        if uncopied and not kernel.is_elementwise and kernel.writes:
+            made += [value for value in kernel.reads if value in uncopied]
+            uncopied.difference_update(made)
+        dying = [v for v in kernel.reads if v in alive and last[v] is kernel and v not in kept]
+        reused = _overwritten(kernel, dying) if dying else []
+        tally.add(reused, -1)
+        tally.add(made)
+        tally.look(_inside(kernel, kinds) if kernel.regions else None)
+        alive.update(made)
+        unused = [value for value in made if last[value] is kernel and value not in kept]
+        tally.add({*dying, *unused}.difference(reused), -1)
+    return tally.peak
+
+
+def bytes_of(values: Iterable[Value], kinds: Kinds) -> Memory:
+    tally = Tally(kinds)
+    tally.add(values)
+    tally.look()
+    return tally.peak
+
+
+def into_donated(outputs: Iterable[Value], donated: Iterable[Value]) -> set[Value]:
+    """The outputs that take a donated input's place. JAX pairs them by size."""
+    free: dict[int, int] = {}
+    for value in donated:
+        free[value.nbytes] = free.get(value.nbytes, 0) + 1
+    taken = set()
+    for value in outputs:
+        if free.get(value.nbytes) and value not in taken:
+            free[value.nbytes] -= 1
+            taken.add(value)
+    return taken
