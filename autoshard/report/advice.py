@@ -98,9 +98,14 @@ class _Adviser:
             if not axes:
                 continue
             devices, state = group_size(axes, self._sizes), " with its optimizer state"
+            stored = [axis for axis in evidence.fsdp_axes if axis in first.placement.axes]
+            # Its gradient, or FSDP's gathered copy, would shrink too.
+            passing = first.bytes * group_size(stored, self._sizes) if stored or family.slots else 0
+            more = f", and {size(passing)} more {'when gathered' if stored else 'as a gradient'}"
             problem = (
-                f"{counted(family.names)} is replicated over {'*'.join(axes)}, and takes "
-                f"{size(family.bytes)} of each device{state if family.slots else ''}."
+                f"{counted(family.names)} is replicated over {'*'.join(axes)}. It takes "
+                f"{size(family.bytes)} of each device{state * bool(family.slots)}"
+                f"{more * bool(passing)}."
             )
             if (dim := _free_dim(first, devices)) is None:
                 remedy = f"Pad a dimension of its shape {first.shape} to a multiple of {devices}."
@@ -109,9 +114,6 @@ class _Adviser:
                 remedy = f"Split it, as with Place({{{folded(family.names)!r}: {{{shards}}}}})."
                 if (pinned := evidence.placed.annotations.get(first.index)) and pinned.closed:
                     remedy = f"Have {pinned.label or 'the earlier plan'} split it over these axes."
-            # Its gradient, or FSDP's gathered copy, shrinks too.
-            stored = [axis for axis in evidence.fsdp_axes if axis in first.placement.axes]
-            passing = first.bytes * group_size(stored, self._sizes) if stored or family.slots else 0
             saved = self._saved([*family.members, *family.slots], axes)
             saved += passing * (1 - 1 / devices)
             yield from self._memory("replicated", problem, remedy, saved)

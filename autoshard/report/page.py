@@ -15,7 +15,7 @@ from autoshard.report.wording import array_type, counted, duration, listed, rang
 if TYPE_CHECKING:
     from autoshard.report.plan import Plan
 
-_MOST_ROWS = 40
+_LEAST_ROWS, _MOST_ROWS = 8, 40
 _MOST_BARS = 16
 _ROLES = {Role.PARAMETER: "parameters", Role.OPTIMIZER: "optimizer state"}
 
@@ -29,21 +29,25 @@ def _table(
     found: Sequence[Sequence[Content]],
     numbers: Collection[int],
     explanations: Sequence[Explanation] = (),
-    total: int = 0,
 ) -> Markup:
     """With explanations, a row's first cell opens one below the row."""
     body = []
     for i, (first, *cells) in enumerate(found[:_MOST_ROWS]):
-        if not explanations:
+        if explanations:
+            why = tag("td", _reasons(explanations[i]), colspan=len(header))
+            body += [
+                _row([tag("details", tag("summary", first)), *cells], numbers),
+                tag("tr.why", why),
+            ]
+        else:
             body.append(_row([first, *cells], numbers))
-            continue
-        body.append(_row([tag("details", tag("summary", first)), *cells], numbers))
-        body.append(tag("tr.why", tag("td", _reasons(explanations[i]), colspan=len(header))))
-    if (rest := max(total, len(found)) - _MOST_ROWS) > 0:
-        more = f"… and {rest} more rows; plan.to_json() has them all"
-        body.append(tag("tr", tag("td.quiet", more, colspan=len(header))))
     head = tag("thead", _row(header, numbers, "th"))
-    return tag("div.scroll", tag("table", head, tag("tbody", body)))
+    return tag("div.scroll", tag("table", head, tag("tbody", body)), _rest(found))
+
+
+def _rest(everything: Sequence[object]) -> Content:
+    rest = len(everything) - _MOST_ROWS
+    return tag("p.quiet", f"… and {rest} more rows, in plan.to_json()") if rest > 0 else ()
 
 
 def _reasons(explanation: Explanation) -> list[Markup]:
@@ -99,7 +103,7 @@ def _role(plan: "Plan", axis: str) -> str:
 
 def _mesh(plan: "Plan") -> Markup:
     roles = (
-        tag("p", figures.axis_chip(plan.mesh, axis), f" = {devices} {_role(plan, axis)}")
+        tag("p", figures.axis_chip(plan.mesh, axis), f" of size {devices} {_role(plan, axis)}")
         for axis, devices in plan.mesh.shape.items()
     )
     return _section("Mesh", "numbers are device ids", roles, figures.mesh_figure(plan.mesh))
@@ -120,7 +124,8 @@ def _memory(plan: "Plan") -> Markup:
             ("capacity", figures.bar({"": capacity}, full, size, ".limit"), size(capacity))
         )
     legend = figures.legend(rows.memory_parts(plan.memory), size)
-    return _section("Memory", "at its peak", _bars(lines), legend)
+    remark = "at its peak" + "; the key gives the fullest stage's" * bool(plan.pipeline)
+    return _section("Memory", remark, _bars(lines), legend)
 
 
 def _bars(lines: Iterable[Sequence[Content]]) -> Markup:
@@ -171,7 +176,8 @@ def _placements(plan: "Plan") -> Markup:
     return _section(
         "Placements",
         f"{summary.inputs(plan._evidence)}; open a row to see why",
-        _table(header, found, (4, 5, 6), explanations, len(families)),
+        _table(header, found, (4, 5, 6), explanations),
+        _rest(families),
     )
 
 
@@ -186,14 +192,18 @@ def _collectives(plan: "Plan") -> Markup:
             f"{group.count:,}",
             size(group.sent_bytes),
             figures.bar({"sends": group.sent_bytes}, most, size),
-            [group.reason, " ", tag("span.quiet", group.where)],
+            [group.reason, " ", tag("span.quiet", f"({group.where})" if group.where else "")],
         ]
         for group in shown
     ]
     explanations = [plan._explainer.collective(group.first) for group in shown]
     header = ("kind", "over", "runs", "sends", "", "why")
-    table = _table(header, found, (2, 3), explanations, len(groups))
-    return _section("Collectives", summary.traffic(plan), table)
+    large = max(_LEAST_ROWS, sum(group.sent_bytes > most / 50 for group in shown))
+    tables = [_table(header, found[:large], (2, 3), explanations[:large])]
+    if small := found[large:]:
+        rest = _table(header, small, (2, 3), explanations[large:])
+        tables.append(tag("details", tag("summary.quiet", f"{len(small)} smaller rows"), rest))
+    return _section("Collectives", summary.traffic(plan), tables, _rest(groups))
 
 
 def _fallbacks(plan: "Plan") -> Markup:
@@ -205,8 +215,8 @@ def _fallbacks(plan: "Plan") -> Markup:
 
 def _notes(plan: "Plan") -> Content:
     notes = rows.fold_notes(plan.notes)
-    notes[_MOST_ROWS:] = ["… and more, in plan.notes"] * (len(notes) > _MOST_ROWS)
-    return _section("Notes", "", tag("ul", (tag("li", note) for note in notes))) if notes else ()
+    shown = tag("ul", (tag("li", note) for note in notes[:_MOST_ROWS]))
+    return _section("Notes", "", shown, _rest(notes)) if notes else ()
 
 
 def format_fragment(plan: "Plan") -> Markup:
