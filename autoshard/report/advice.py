@@ -20,7 +20,8 @@ _LEAST_BYTES = 10**6
 _LARGE_LEAF_BYTES = 32 * 10**6
 _TIGHT = 0.8  # Of a device's memory. The estimate may be out by most of the rest.
 _LEAST_STAGE_GAIN = 0.1
-_LARGE_BUBBLE = 0.25
+_LARGE_BUBBLE = 0.3
+_LEAST_MICROBATCH_SECONDS = 2e-3  # Below this, starting more tasks costs what it gains.
 
 
 @dataclass(frozen=True)
@@ -256,11 +257,12 @@ class _Adviser:
             )
 
     def bubble(self, pipeline: PipelinePlan) -> Iterator[Advice]:
-        """Only if the batch has the rows for more micro-batches."""
+        """Only if the batch has the rows, and each stage the work, for more micro-batches."""
         waits, count = len(pipeline.stages) - 1, pipeline.microbatches
         batch = next(each for each in self._evidence.inputs if each.is_batch)
         rows = batch.placement.local_shape(batch.shape, self._sizes)[0] // count
-        factors = [factor for factor in range(2, min(rows, 8) + 1) if rows % factor == 0]
+        worthwhile = int(self._estimate.compute_seconds / count / _LEAST_MICROBATCH_SECONDS)
+        factors = [f for f in range(2, min(rows, worthwhile, 8) + 1) if rows % f == 0]
 
         def idle(factor: int) -> float:
             return waits / (factor * count * pipeline.chunks + waits)

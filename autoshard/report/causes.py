@@ -14,6 +14,7 @@ from autoshard.report.evidence import Evidence
 from autoshard.report.trails import Point, Seed, Trail, Trails, Version, dim_of
 from autoshard.report.wording import location
 
+SUMS = Move.ALL_REDUCE, Move.REDUCE_SCATTER
 _LAST_RESORT = 10**9
 
 
@@ -56,12 +57,27 @@ class Causes:
     def node_of(self, op: Op) -> Node | None:
         return next((node for node in self._by_origin.get(op.origin, ()) if node.op is op), None)
 
+    @functools.cached_property
+    def _positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.flow.nodes)}
+
+    def first_reader(self, node: Node) -> Op | None:
+        """Of an input, looking into loops and branches."""
+        links, readers = [node], []
+        for link in links:
+            for user, _ in (use for v in link.results for use in self.flow.consumers.get(v, ())):
+                if user.kind is Kind.OP or not user.results:
+                    readers += [user] if user.op else []
+                elif user not in links:
+                    links.append(user)
+        return min(readers, key=self._positions.__getitem__).op if readers else None
+
     def served_by(self, mover: Op, axis: str) -> Node | None:
         """The work that a collective is for, if a later pass left it only that work's origin."""
         layout = self._layout
 
         def is_served(node: Node) -> bool:
-            if mover.name in (Move.ALL_REDUCE, Move.REDUCE_SCATTER):
+            if mover.name in SUMS:
                 return any(axis in layout.of(value).partial for value in node.results)
             pairs = zip(node.operands, node.uses, strict=True)
             return any(

@@ -1,17 +1,20 @@
 """Two plans side by side."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from rich.console import RenderableType
+
 from autoshard.report import rows, summary
 from autoshard.report.terminal import Printout, paragraph, render, table
-from autoshard.report.wording import counted, duration, listed, masked, number, ranges, size
+from autoshard.report.wording import counted, duration, listed, masked, modules, number, size
 
 if TYPE_CHECKING:
     from autoshard.report.plan import Plan
 
-_MOST_LEAVES = 15
+_MOST_ROWS = 15
 
 
 def _row(name: str, first: float, second: float, show: Callable[[float], str] = size) -> list[str]:
@@ -63,32 +66,38 @@ def _moved(a: "Plan", b: "Plan") -> list[list[str]]:
         for plan in (a, b)
     ]
 
-    def lies(side: int, names: list[str]) -> str:
-        found = [sides[side][name] for name in names]
-        stages = ranges(stage for each in found for stage in each.stages)
-        return found[0].lies + (f" on stage {stages}" if (a, b)[side].pipeline else "")
-
     groups = defaultdict(list)
     for name in (name for name in sides[0] if name in sides[1]):
-        first, second = lies(0, [name]), lies(1, [name])
+        first, second = (side[name].lies for side in sides)
         if first != second and not (name in followers[0] and name in followers[1]):
-            groups[masked(name), masked(first), masked(second)].append(name)
+            groups[masked(name), first, second].append(name)
 
     def weight(names: list[str]) -> int:
         return sum(side[name].bytes for side in sides for name in names)
 
-    ranked = sorted(groups.values(), key=weight, reverse=True)
-    return [[counted(names), lies(0, names), lies(1, names)] for names in ranked]
+    ranked = sorted(groups.items(), key=lambda item: -weight(item[1]))
+    return [[counted(names), first, second] for (_, first, second), names in ranked]
+
+
+def _restaged(a: "Plan", b: "Plan") -> list[list[str]]:
+    held = (
+        [modules(stage.parameters) for stage in plan.pipeline.stages] if plan.pipeline else []
+        for plan in (a, b)
+    )
+    pairs = enumerate(itertools.zip_longest(*held, fillvalue=""))
+    return [[f"stage {i}", first, second] for i, (first, second) in pairs if first != second]
+
+
+def _listing(title: str, found: list[list[str]]) -> list[RenderableType]:
+    shown = table([[title, "this plan", "the other"], *found[:_MOST_ROWS]], indent=0)
+    rest = len(found) - _MOST_ROWS
+    return [shown, *([paragraph(f"... and {rest} more rows")] if rest > 0 else [])] if found else []
 
 
 def compare(a: "Plan", b: "Plan") -> Printout:
-    moved = _moved(a, b)
-    placements = [paragraph("No leaf is placed differently.")]
-    if moved:
-        header = ["Placed differently", "this plan", "the other"]
-        placements = [table([header, *moved[:_MOST_LEAVES]], indent=0)]
-    if (rest := len(moved) - _MOST_LEAVES) > 0:
-        placements.append(paragraph(f"... and {rest} more rows"))
+    placements = _listing("Split differently", _moved(a, b))
+    placements = placements or [paragraph("No leaf is split differently.")]
     if unshared := sorted(a.placements.keys() ^ b.placements.keys()):
         placements.append(paragraph(f"In only one of the plans: {listed(unshared, 3)}"))
-    return render([[table(_figures(a, b), numbers=(3,), indent=0)], placements])
+    figures = [table(_figures(a, b), numbers=(3,), indent=0)]
+    return render([figures, _listing("Cut differently", _restaged(a, b)), placements])

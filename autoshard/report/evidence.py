@@ -45,6 +45,7 @@ class Evidence:
             self.mesh,
             self.hardware,
             leaves=self.captured.leaves,
+            carried=self.captured.carried,
             donated=donated,
             returned=self.returned,
         )

@@ -10,15 +10,24 @@ from autoshard.errors import ShardingError
 from autoshard.ir.graph import Op
 from autoshard.ir.leaves import Role, covered_leaves, near_matches
 from autoshard.ir.origin import Phase
-from autoshard.passes.flow import Kind, Node
+from autoshard.passes.flow import Node
 from autoshard.passes.reasons import Change
 from autoshard.report import terminal
-from autoshard.report.causes import Causes, axes_argument, place_of
+from autoshard.report.causes import SUMS, Causes, axes_argument, place_of
 from autoshard.report.evidence import Evidence
 from autoshard.report.inputs import Input
 from autoshard.report.traffic import Collective
 from autoshard.report.trails import PARTIAL, Point, Version, dim_of
-from autoshard.report.wording import array_type, counted, listed, location, masked, ranges, size
+from autoshard.report.wording import (
+    array_type,
+    counted,
+    listed,
+    location,
+    masked,
+    on_mesh,
+    ranges,
+    size,
+)
 
 _MOST_HOPS = 8
 _MOST_EXPLANATIONS = 12
@@ -72,18 +81,6 @@ class Explainer:
         through = ", which spreads through:" if trail.ops else "."
         return Reason(f"{effect}, because {trail.seed.cause}{through}", _hops(trail.ops))
 
-    def _uses(self, node: Node) -> Iterator[tuple[Node, int]]:
-        """The operations that read an input, looking into loops and branches."""
-        pending, seen = [node], {node}
-        for found in pending:
-            for value in found.results:
-                for user, index in self._causes.flow.consumers.get(value, ()):
-                    if user.kind is Kind.OP:
-                        yield user, index
-                    elif user not in seen:
-                        seen.add(user)
-                        pending.append(user)
-
     def _why_whole(self, each: Input, axis: str) -> str:
         evidence, label = self._evidence, self._causes.label(each.index)
         constraint = evidence.placed.annotations.get(each.index)
@@ -117,8 +114,8 @@ class Explainer:
         pipeline = f"Pipeline({axes_argument(self._evidence.stage_axes)})"
         if len(each.stages) > 1:
             return Reason(f"Dimension 0 stacks layers, and {pipeline} gives each stage its own.")
-        why = "runs its update" if each.leaf.role is Role.OPTIMIZER else "first uses it"
-        return Reason(f"It lives on stage {each.stages[0]}, where {pipeline} {why}.")
+        why = "runs its update" if each.leaf.role is Role.OPTIMIZER else "uses it"
+        return Reason(f"It lives on stage {each.stages[0]} of {pipeline}, which {why}.")
 
     def leaf(self, each: Input) -> Explanation:
         evidence, node, reasons = self._evidence, self._causes.flow.nodes[each.index], []
@@ -135,7 +132,7 @@ class Explainer:
                 reasons.append(Reason(own, path))
         if not each.shape:
             reasons.append(Reason("It is a scalar, which no axis can split."))
-        first = next((user.op for user, _ in self._uses(node)), None)
+        first = self._causes.first_reader(node)
         if evidence.stage_axes and first:
             reasons.append(self._stage(each))
         use = f"It is first read by {first.name}{place_of(first.origin)}." if first else None
@@ -150,7 +147,9 @@ class Explainer:
             yield self._because(f"Over {axis} it is {state}", Version(change.value, dim), axis)
         if (user := change.user) and user.name == "constraint":
             label = user.params["constraint"].label
-            yield Reason(f"{label}{place_of(user.origin)} wants it as {change.after}.")
+            yield Reason(
+                f"{label}{place_of(user.origin)} wants it as {on_mesh(str(change.after))}."
+            )
         elif user and (dim != PARTIAL or dim_of(change.after, axis) is not None):
             yield from self._split_work(self._causes.node_of(user), "reads it", axis)
 
@@ -161,11 +160,14 @@ class Explainer:
 
     def _rewritten(self, mover: Op, axes: Sequence[str]) -> Iterator[Reason]:
         """For a collective that a later pass than the partitioner wrote."""
-        is_fsdp = str(mover.facts).startswith("FSDP")
+        is_fsdp, is_sum = str(mover.facts).startswith("FSDP"), mover.name in SUMS
         if is_fsdp and set(axes) & set(self._evidence.fsdp_axes):
             yield Reason(f"{self._causes.fsdp} gives each device a share of the state.")
         for axis in axes:
-            yield from self._split_work(self._causes.served_by(mover, axis), "it serves", axis)
+            if (node := self._causes.served_by(mover, axis)) is not None:
+                yield from self._split_work(node, "it serves", axis)
+            elif is_sum and axis in self._evidence.batch_axes:
+                yield Reason(f"{axis} splits the batch, so each device has only a part of the sum.")
 
     def _cuts(self) -> Reason:
         staged = self._evidence.partitioned.staged

@@ -11,8 +11,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from autoshard.errors import ShardingError
-from autoshard.planner.estimate import Memory
 from autoshard.planner.hardware import Hardware
+from autoshard.planner.memory import Memory
 from autoshard.report.advice import Advice, advise
 from autoshard.report.comparison import compare
 from autoshard.report.evidence import Evidence

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autoshard.planner.estimate import Estimate, Memory
+from autoshard.planner.estimate import Estimate
+from autoshard.planner.memory import Memory
 from autoshard.report.inputs import Family, held_bytes
 from autoshard.report.pipeline import PipelinePlan
 from autoshard.report.traffic import Collective, Fallback

@@ -7,24 +7,14 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from autoshard.ir.collectives import COLLECTIVES, Move, ring_traffic
+from autoshard.ir.collectives import Move, ring_traffic
 from autoshard.ir.graph import Graph, Op
 from autoshard.ir.loops import trip_count
 from autoshard.ir.placement import Axes, AxisSizes, group_size
 from autoshard.passes.compile import Partitioned
 from autoshard.passes.reasons import Change
-
-_USERS_COLLECTIVES = {
-    "all_gather": Move.ALL_GATHER,
-    "all_gather_invariant": Move.ALL_GATHER,
-    "all_to_all": Move.ALL_TO_ALL,
-    "pmax": Move.ALL_REDUCE,
-    "pmin": Move.ALL_REDUCE,
-    "ppermute": Move.PERMUTE,
-    "psum": Move.ALL_REDUCE,
-    "psum_invariant": Move.ALL_REDUCE,
-    "reduce_scatter": Move.REDUCE_SCATTER,
-}
+from autoshard.planner.kernels import collective_kind
+from autoshard.report.wording import on_mesh
 
 
 @dataclass(frozen=True)
@@ -122,14 +112,14 @@ def read_traffic(
     for op, count, note, stage in (
         (*run, stage) for graph, runs, stage in graphs for run in _runs(graph, runs)
     ):
-        kind = Move(op.name) if op.name in COLLECTIVES else _USERS_COLLECTIVES.get(op.name)
+        kind = collective_kind(op)
         if kind is None or not count:
             continue
         axes, size = _axes(op, layout.sizes), _wire_bytes(op, kind, platform)
         sent = round(count * ring_traffic(kind, size, group_size(axes, layout.sizes)))
         reason = op.facts if isinstance(op.facts, str) else f"{op.name} in the step's own shard_map"
         if isinstance(op.facts, Change):
-            reason = op.facts.explain(kind, axes)
+            reason = on_mesh(op.facts.explain(kind, axes))
             gathered_for[op.facts.user] += sent if kind is not Move.ALL_REDUCE else 0
         source, module = op.origin.source, op.origin.module
         movers.append(op)

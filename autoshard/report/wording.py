@@ -10,6 +10,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from autoshard.ir.time_axis import TIME
+
 _INDEX = re.compile(r"(?<![^._ ])\d+(?![^., :])")
 _DTYPE = re.compile(r"^(b?f|u|i|c)(?:loat|int|nt|omplex)(?=\d)")
 
@@ -17,6 +19,11 @@ _DTYPE = re.compile(r"^(b?f|u|i|c)(?:loat|int|nt|omplex)(?=\d)")
 def printable(text: str) -> str:
     """With control characters spelled out, so that a name cannot steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def on_mesh(text: str) -> str:
+    """Drops micro-batching's axis from the placements in a text, since it is no mesh axis."""
+    return text.replace(f"*{TIME}", "").replace(f"{TIME}*", "").replace(TIME, "-")
 
 
 def masked(name: str) -> str:

@@ -120,11 +120,14 @@ def test_unbalanced_stages():
 def test_too_few_microbatches():
     def staged(count, rows):
         pipeline = ash.Pipeline("pp", microbatches=count)
-        return plan_of({"pp": 4}, pipeline, layers=4, rows=rows, **DONATE)
+        return plan_of({"pp": 4}, pipeline, layers=4, rows=rows, **LARGE, **DONATE)
 
-    (advice,) = staged(2, 16).advice
-    assert staged(int(re.search(r"microbatches=(\d+)", advice.remedy)[1]), 16).advice == ()
-    assert staged(2, 2).advice == ()
+    plan = staged(2, 2**18)
+    (advice,) = plan.advice
+    mended = staged(int(re.search(r"microbatches=(\d+)", advice.remedy)[1]), 2**18)
+    assert mended.advice == ()
+    assert 1 - mended.step_seconds / plan.step_seconds == pytest.approx(advice.share, abs=0.1)
+    assert staged(2, 16).advice == ()  # Tasks this short are not worth cutting further.
 
 
 def test_advice_is_ranked_and_memory_comes_first_if_it_does_not_fit():

@@ -137,13 +137,14 @@ def test_json_holds_the_whole_plan(pipeline):
     assert max(task["end_seconds"] for task in data["pipeline"]["timeline"]) <= data["step_seconds"]
 
 
-def test_a_comparison_gives_ratios_and_what_moved():
+def test_a_comparison_gives_ratios_and_what_moved(pipeline):
     plain, sharded = plan_of({"dp": 8}, DP), plan_of({"dp": 8}, ash.FSDP("dp"))
     text = flat(plain.compare(sharded))
     assert f"{sharded.peak_bytes / plain.peak_bytes:.2f}x" in text
     assert "model.blocks.*.up.kernel (x2) replicated [dp, -]" in text
     assert "batch.x" not in text
-    assert "No leaf is placed differently" in plain.compare(plain)
+    assert "stage 1 model.blocks.2-3" in flat(pipeline.compare(plain))
+    assert "No leaf is split differently" in plain.compare(plain)
     with pytest.raises(ash.ShardingError, match="another plan"):
         plain.compare("fsdp")
 
