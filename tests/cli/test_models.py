@@ -74,3 +74,24 @@ def test_a_factory_beside_the_config_gets_its_arguments(choose):
 def test_a_model_that_cannot_be_trained_is_refused(choose, model, message):
     with pytest.raises(ShardingError, match=message):
         choose(**model)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "model", "kernel"),
+    [
+        ("h100", {}, "cudnn"),
+        ("h100", {"attention": "xla"}, "xla"),
+        ("h100", {"compute_dtype": "float32"}, "xla"),
+        ("a100", {"llama": {"layers": 1, "head_dim": 256}}, "xla"),
+        ("tpu-v5e", {}, "xla"),
+    ],
+)
+def test_cudnn_is_used_wherever_it_can_be(make_config, hardware, model, kernel):
+    model = {"llama": {"layers": 1}, "compute_dtype": "bfloat16"} | model
+    recipe = choose_model(make_config(mesh={"dp": 4}, hardware=hardware, model=model))
+    assert nnx.eval_shape(recipe.build).blocks[0].attn.implementation == kernel
+
+
+def test_asking_for_cudnn_without_a_gpu_is_refused(choose):
+    with pytest.raises(ShardingError, match="A100 or newer, but the mesh's devices are cpu"):
+        choose(attention="cudnn", compute_dtype="bfloat16")
