@@ -18,7 +18,6 @@ from autoshard.report.wording import counted, folded, layer_of, listed, location
 _LEAST_SHARE = 0.05
 _LEAST_BYTES = 10**6
 _LARGE_LEAF_BYTES = 32 * 10**6
-_TIGHT = 0.8  # Of a device's memory. The estimate may be out by most of the rest.
 _LEAST_STAGE_GAIN = 0.1
 _LARGE_BUBBLE = 0.3
 _LEAST_MICROBATCH_SECONDS = 2e-3  # Below this, starting more tasks costs what it gains.
@@ -54,7 +53,7 @@ class _Adviser:
         self._evidence, self._estimate = evidence, evidence.estimate
         self._sizes = dict(evidence.mesh.shape)
         self._peak = max(self._estimate.peak_bytes, 1)
-        self._is_tight = self._peak > _TIGHT * self._estimate.hardware.memory_bytes
+        self._is_short = not self._estimate.fits
 
     def _memory(self, kind: str, problem: str, remedy: str, saved: float) -> Iterator[Advice]:
         if saved >= max(_LEAST_BYTES, _LEAST_SHARE * self._peak):
@@ -83,7 +82,7 @@ class _Adviser:
         return [
             family
             for family in self._evidence.families
-            if family.first.index in weights and (self._is_tight or not is_pinned(family.first))
+            if family.first.index in weights and (self._is_short or not is_pinned(family.first))
         ]
 
     def replicated_leaves(self) -> Iterator[Advice]:
@@ -131,19 +130,24 @@ class _Adviser:
         families = [family for family in self._weights() if self._copies(family.first, axes)]
         if not families:
             return
-        state = [each for family in families for each in (*family.members, *family.slots)]
+        # A stage keeps its weights whole through all micro-batches, however they are stored.
+        state = [
+            each for f in families for each in f.slots + ([] if evidence.stage_axes else f.members)
+        ]
+        copied = held_bytes(each for each in state if self._copies(each, axes))
         largest = max(families, key=lambda family: family.bytes / len(family.members))
         one_leaf = largest.bytes / len(largest.members)
-        stands_out = not sharding and one_leaf >= max(_LARGE_LEAF_BYTES, 0.25 * self._peak)
-        if not (self._is_tight or stands_out):
+        is_heavy = copied > self._estimate.hardware.memory_bytes / 2
+        stands_out = one_leaf >= max(_LARGE_LEAF_BYTES, self._peak / 4)
+        if not (self._is_short or (not sharding and (is_heavy or stands_out))):
             return
-        copied = held_bytes(each for each in state if self._copies(each, axes))
         problem = (
             f"{size(copied)} of state on each device is replicated over {'*'.join(axes)}. The "
             f"largest leaf is {largest.first.name}."
         )
         wider = axes_argument(tuple(dict.fromkeys((*axes, *evidence.fsdp_axes))))
-        remedy = f"Shard it with FSDP({wider}){', at stage 3' if sharding else ''}."
+        stage = "at stage 3, and with no DataParallel" if sharding else "in place of DataParallel"
+        remedy = f"Shard it with FSDP({wider}), {stage}."
         yield from self._memory("replicated", problem, remedy, self._saved(state, axes))
 
     def donation(self) -> Iterator[Advice]:
@@ -188,12 +192,12 @@ class _Adviser:
     def activations(self) -> Iterator[Advice]:
         held = self._estimate.memory.activations
         trains = any(op.origin.phase is Phase.BACKWARD for op in self._evidence.captured.graph.ops)
-        if self._is_tight and held > self._peak / 3:
+        if self._is_short and held > self._peak / 3:
             split = "more micro-batches" if self._evidence.stage_axes else "Microbatch"
             remat = ", or recompute each block with jax.checkpoint if you do not yet" * trains
             remedy = f"Run fewer rows at a time, with {split} or a smaller batch{remat}."
             problem = f"Activations take {size(held)} of each device."
-            yield from self._memory("activations", problem, remedy, held / 2)
+            yield from self._memory("activations", problem, remedy, held)
 
     def idle_axes(self) -> Iterator[Advice]:
         if axes := self._evidence.idle_axes:

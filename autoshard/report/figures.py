@@ -112,7 +112,7 @@ def _merged(tasks: Sequence[Timed], least_gap: float) -> list[tuple[float, float
 
 def timeline_figure(timeline: Sequence[Timed], stages: int) -> Markup:
     """A row for each stage. Where tasks are too many to see, it shows when the stage is busy."""
-    left, width, pitch = 64, 896, max(3, min(26, 400 // stages))
+    left, width, pitch = 72, 888, max(3, min(26, 400 // stages))
     total = max((timed.end for timed in timeline), default=0) or 1
     by_stage: list[list[Timed]] = [[] for _ in range(stages)]
     for timed in timeline:
@@ -124,12 +124,12 @@ def timeline_figure(timeline: Sequence[Timed], stages: int) -> Markup:
         x, length = left + width * start / total, width * (end - start) / total
         drawn = length - min(1, length / 5)
         paths[kind].append(f"M{x:.1f} {stage * pitch}h{drawn:.1f}v{pitch * 0.85:g}H{x:.1f}z")
-        if label and pitch >= 16 and length >= 7 * len(label) + 2:
+        if label and pitch >= 16 and length >= 9 * len(label) + 2:
             y = (stage + 0.425) * pitch
             labels.append(tag("text.task", label, x=f"{x + drawn / 2:.1f}", y=f"{y:g}"))
 
     for stage, tasks in enumerate(by_stage):
-        if stage % -(-14 // pitch) == 0:
+        if stage % -(-16 // pitch) == 0:
             labels.append(tag("text", f"stage {stage}", x=0, y=f"{(stage + 0.425) * pitch:g}"))
         if is_detailed:
             for task, start, end in tasks:
@@ -137,7 +137,7 @@ def timeline_figure(timeline: Sequence[Timed], stages: int) -> Markup:
         else:
             for start, end in _merged(tasks, total * max(1 / width, stages / _MOST_TASKS)):
                 draw("busy", stage, start, end)
-    foot = stages * pitch + 10
+    foot, kinds = stages * pitch + 10, [kind for kind in _TASK_COLOURS if kind in paths]
     return tag(
         "div",
         tag(
@@ -146,9 +146,9 @@ def timeline_figure(timeline: Sequence[Timed], stages: int) -> Markup:
             labels,
             tag("text", "0", x=left, y=foot),
             tag("text.end", duration(total), x=left + width, y=foot),
-            viewBox=f"0 0 {left + width} {foot + 10}",
+            viewBox=f"0 -6 {left + width} {foot + 16}",
             role="img",
             **{"aria-label": "The pipeline's tasks on each stage, over time"},
         ),
-        tag("p.legend", (tag(f"span.{_TASK_COLOURS[kind]}", f"{kind} ") for kind in paths)),
+        tag("p.legend", (tag(f"span.{_TASK_COLOURS[kind]}", f"{kind} ") for kind in kinds)),
     )

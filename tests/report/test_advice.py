@@ -67,6 +67,12 @@ def test_data_parallel_state_matters_once_memory_is_short():
     assert plan_of({"dp": 8}, remedy_of(plan.advice[0], "FSDP"), **options).fits
 
 
+def test_activations_matter_if_they_do_not_fit():
+    options = {"rows": 2**24, **LARGE, **DONATE}
+    assert kinds(plan_of({"dp": 8}, DP, **options)) == ["activations"]
+    assert plan_of({"dp": 8}, DP, ash.Microbatch(8), **options).advice == ()
+
+
 def test_state_that_is_not_donated():
     plan, mended = (plan_of({"dp": 8}, DP, **LARGE, **options) for options in ({}, DONATE))
     (advice,) = plan.advice
