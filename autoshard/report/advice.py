@@ -8,6 +8,7 @@ from autoshard.capture.carried import is_update_of
 from autoshard.ir.leaves import Role
 from autoshard.ir.origin import Phase
 from autoshard.ir.placement import Axes, group_size
+from autoshard.ir.time_axis import TIME
 from autoshard.report.causes import axes_argument
 from autoshard.report.evidence import Evidence
 from autoshard.report.inputs import Family, Input, held_bytes
@@ -189,15 +190,25 @@ class _Adviser:
         )
         yield from self._memory("donation", problem, f"Pass {option} to parallelize.", saved)
 
+    def _rows_at_a_time(self) -> int:
+        """On one device, in one micro-batch."""
+        layout, whole = self._evidence.partitioned.layout, self._evidence.partitioned.whole
+        batch = (whole.inputs[index] for index in self._evidence.partitioned.batch)
+        rows = next((layout.of(v).local_shape(v.shape, layout.sizes)[0] for v in batch), 0)
+        return rows // layout.sizes.get(TIME, 1)
+
     def activations(self) -> Iterator[Advice]:
         held = self._estimate.memory.activations
-        trains = any(op.origin.phase is Phase.BACKWARD for op in self._evidence.captured.graph.ops)
-        if self._is_short and held > self._peak / 3:
+        if not self._is_short or held <= self._peak / 3:
+            return
+        remedy = "Each device already runs one row at a time, so shorten or split the rows"
+        if self._rows_at_a_time() != 1:
             split = "more micro-batches" if self._evidence.stage_axes else "Microbatch"
-            remat = ", or recompute each block with jax.checkpoint if you do not yet" * trains
-            remedy = f"Run fewer rows at a time, with {split} or a smaller batch{remat}."
-            problem = f"Activations take {size(held)} of each device."
-            yield from self._memory("activations", problem, remedy, held)
+            remedy = f"Run fewer rows at a time, with {split} or a smaller batch"
+        if any(op.origin.phase is Phase.BACKWARD for op in self._evidence.captured.graph.ops):
+            remedy += ", or recompute each block with jax.checkpoint if you do not yet"
+        problem = f"Activations take {size(held)} of each device."
+        yield from self._memory("activations", problem, f"{remedy}.", held)
 
     def idle_axes(self) -> Iterator[Advice]:
         if axes := self._evidence.idle_axes:
@@ -263,8 +274,7 @@ class _Adviser:
     def bubble(self, pipeline: PipelinePlan) -> Iterator[Advice]:
         """Only if the batch has the rows, and each stage the work, for more micro-batches."""
         waits, count = len(pipeline.stages) - 1, pipeline.microbatches
-        batch = next(each for each in self._evidence.inputs if each.is_batch)
-        rows = batch.placement.local_shape(batch.shape, self._sizes)[0] // count
+        rows = self._rows_at_a_time()
         worthwhile = int(self._estimate.compute_seconds / count / _LEAST_MICROBATCH_SECONDS)
         factors = [f for f in range(2, min(rows, worthwhile, 8) + 1) if rows % f == 0]
 
