@@ -6,9 +6,10 @@ parameters at stages 1 and 2 are grouped in the same way.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from autoshard.ir.collectives import Move
+from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Graph, Op, Value, in_running_order, substitute
 from autoshard.ir.origin import Phase
 from autoshard.passes.fsdp.buckets import Bucketing, Member
@@ -35,15 +36,19 @@ def _in_time(members: Sequence[tuple[int, int, Op]]) -> Iterator[tuple[int, list
     yield last, group
 
 
-def _due_positions(graph: Graph, kind: Move) -> dict[Value, int]:
+def _due_positions(graph: Graph, kind: Move, made_at: Mapping[Value, int]) -> dict[Value, int]:
     """When each value is first needed. Small steps of the backward pass, like the transpose of a
     gradient, can wait for their operands and so do not count.
     """
     due: dict[Value, int] = defaultdict(lambda: len(graph.ops))
     for position, op in reversed(list(enumerate(graph.ops))):
-        is_small = not (op.regions or op.effectful or op.name in ("dot_general", kind))
-        can_wait = is_small and op.origin.phase is Phase.BACKWARD
-        needed = min(due[value] for value in op.outputs) if can_wait else position
+        is_small = not (op.regions or op.effectful or op.name in PRODUCTS)
+        if op.name == kind:  # It may move up to its operand.
+            needed = made_at.get(op.inputs[0], -1)
+        elif is_small and op.origin.phase is Phase.BACKWARD:
+            needed = min(due[value] for value in op.outputs)
+        else:
+            needed = position
         for value in op.inputs:
             due[value] = min(due[value], needed)
     return due
@@ -66,7 +71,7 @@ def _regroup(
         return owner.unit if owner and is_ours else None
 
     made_at = {value: position for position, op in enumerate(graph.ops) for value in op.outputs}
-    due, by_unit = _due_positions(graph, kind), defaultdict(list)
+    due, by_unit = _due_positions(graph, kind, made_at), defaultdict(list)
     for op in graph.ops:
         if unit := unit_of(op):
             by_unit[unit].append((made_at.get(op.inputs[0], -1), due[op.outputs[0]], op))

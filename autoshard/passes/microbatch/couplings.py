@@ -5,26 +5,47 @@ round of couplings costs one more pass over the micro-batches, and two passes ar
 """
 
 import functools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from autoshard.errors import CouplingError
 from autoshard.ir.collectives import Move
 from autoshard.ir.flops import PRODUCTS
-from autoshard.ir.graph import Graph, Value
+from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.origin import Origin, Phase
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.defer_sums import without_axis
 from autoshard.passes.flow import Flow, Kind, Node
 from autoshard.passes.layout import Layout
+from autoshard.passes.microbatch.recomputed import is_recomputation
 from autoshard.passes.propagate import Splits
 from autoshard.passes.routes import find_route
+
+
+class HiddenCouplings(CouplingError):
+    """Asks for the step to be rewritten, so that its values of the whole batch lie in the open.
+
+    Attributes:
+        enclosed: The operations in or of control flow that need one, each with a function from
+            an obstacle to the error.
+        recomputed: The operands that a remat computes again.
+    """
+
+    def __init__(
+        self,
+        enclosed: Mapping[Op, Callable[[str], CouplingError]],
+        recomputed: Collection[tuple[Op, int]],
+    ) -> None:
+        super().__init__("A loop, branch or remat of the step needs the whole batch.")
+        self.enclosed, self.recomputed = enclosed, recomputed
 
 
 class Couplings:
     """The couplings of one layout.
 
     Attributes:
+        layout: As given.
         rounds: How many couplings lie in a row before some per-example work.
     """
 
@@ -36,30 +57,35 @@ class Couplings:
         leaves: Sequence[Leaf],
         local: bool,
     ) -> None:
-        self._flow, self._layout, self._leaves, self._local = flow, layout, leaves, local
+        self._flow, self.layout, self._leaves, self._local = flow, layout, leaves, local
         self._route = functools.cache(functools.partial(find_route, sizes=layout.sizes))
         self._learned = set(weights)
         self._from_batch: set[Value] = set()
         self._round: dict[Node, int] = {}
         self._crossings: list[tuple[Node, Value]] = []
         self._per_example = {node for node in flow.nodes if self._spans_time(node)}
-        updated: set[Value] = set()
+        self._enclosed: dict[Op, Callable[[str], CouplingError]] = {}
+        self._recomputed: set[tuple[Op, int]] = set()
+        self._updated: set[Value] = set()
+        gradients: set[Value] = set()
         for node in flow.nodes:
             if node.kind is not Kind.INPUT:
-                self._visit(node, updated)
+                self._visit(node, gradients)
+        if self._enclosed or self._recomputed:
+            raise HiddenCouplings(self._enclosed, self._recomputed)
         self.rounds = max((self._round[node] for node in self._per_example), default=0)
 
     def _spans_time(self, node: Node) -> bool:
         placements = [
-            *map(self._layout.of, node.results),
-            *(self._layout.needed[use] for use in node.uses),
+            *map(self.layout.of, node.results),
+            *(self.layout.needed[use] for use in node.uses),
         ]
         return any(TIME in placement.axes or TIME in placement.partial for placement in placements)
 
     def _crossing(self, node: Node, index: int) -> str | None:
         """The collective over time that an operand needs, if any."""
         value = node.operands[index]
-        made, needed = self._layout.of(value), self._layout.needed[node.uses[index]]
+        made, needed = self.layout.of(value), self.layout.needed[node.uses[index]]
         if made == needed or not (TIME in made.axes or TIME in made.partial):
             return None
         hops = self._route(value.shape, made, needed).hops
@@ -81,9 +107,10 @@ class Couplings:
                 and node.op is not None
             )
             if move and is_inside and not is_local:
-                raise self.error(
-                    node, value, "inside a loop or branch, which cannot be split in two passes"
-                )
+                assert node.op is not None
+                self._enclosed.setdefault(node.op, functools.partial(self.error, node, value))
+            elif move and not is_inside and not (is_local and value in self._learned):
+                self._note_if_recomputed(node, index)
             is_coupling = move is not None and value in self._learned and not is_local
             if is_coupling:
                 self._crossings.append((node, value))
@@ -98,6 +125,20 @@ class Couplings:
             self._from_batch.update(node.results)
         if phase is Phase.BACKWARD:
             gradients.update(node.results)
+        elif node not in self._per_example:
+            self._updated.update(gradients.intersection(node.results))
+
+    def _note_if_recomputed(self, node: Node, index: int) -> None:
+        (user, operand), maker = node.uses[index], self._flow.producers[node.operands[index]].op
+        if isinstance(user, Op) and maker is not None and is_recomputation(maker):
+            self._recomputed.add((user, operand))
+
+    def _is_layer(self, node: Node) -> bool:
+        has_weights = any(
+            v in self._updated or (v in self._learned and v not in self._from_batch)
+            for v in node.operands
+        )
+        return has_weights and node.op is not None and node.op.name in PRODUCTS
 
     def _ancestors(self, nodes: Collection[Node]) -> set[Node]:
         found, pending = set(nodes), list(nodes)
@@ -126,13 +167,29 @@ class Couplings:
         splits = dict(splits)
         for node in between:
             splits[node] = without_axis(splits[node], TIME)
-            has_weights = any(
-                v in self._learned and v not in self._from_batch for v in node.operands
-            )
-            is_layer = has_weights and node.op is not None and node.op.name in PRODUCTS
-            if is_layer or not node.rule.fits(splits[node], self._layout.sizes):
+            if self._is_layer(node) or not node.rule.fits(splits[node], self.layout.sizes):
                 raise self.too_many_rounds()
         return splits
+
+    def whole_metrics(self, splits: Splits, is_staged: bool) -> Splits | None:
+        """Runs what follows the couplings on the whole batch, if that is only a metric.
+
+        This saves the second pass. A loop does without it if the whole arrays would outweigh one
+        micro-batch's; a pipeline would have to keep every micro-batch's anyway.
+        """
+        after = {node for node in self._per_example if self._round[node]}
+        whole = {node: without_axis(splits[node], TIME) for node in after}
+        if any(
+            node.in_region
+            or self._is_layer(node)
+            or (node.op is not None and node.op.origin.phase is Phase.BACKWARD)
+            or not node.rule.fits(whole[node], self.layout.sizes)
+            for node in after
+        ):
+            return None
+        largest = max((math.prod(v.shape) for node in after for v in node.operands), default=0)
+        made = sum(math.prod(v.shape) for node in self._per_example - after for v in node.results)
+        return splits | whole if is_staged or largest * self.layout.sizes[TIME] <= made else None
 
     def too_many_rounds(self) -> CouplingError:
         return self.error(
@@ -140,7 +197,7 @@ class Couplings:
         )
 
     def error(self, node: Node, value: Value, obstacle: str) -> CouplingError:
-        is_sum = TIME in self._layout.of(value).partial
+        is_sum = TIME in self.layout.of(value).partial
         op = self._flow.producers[value].op if is_sum else node.op
         origin = op.origin if op else Origin()
         remedy = (

@@ -25,6 +25,7 @@ def prologue_passes(timeline: Timeline) -> list[list[Op]]:
 
 
 def main_passes(timeline: Timeline) -> list[list[Op]]:
+    timeline.check_one_round()
     couplings = set(timeline.couplings)
     last = [op for op in timeline.sinks if op.outputs[0] in timeline.late and op not in couplings]
     return [sinks for sinks in (timeline.couplings, last) if sinks]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
+from autoshard.errors import CouplingError
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.time_axis import TIME
@@ -53,3 +54,16 @@ class Timeline:
                 varying.update(op.outputs)
         serving = ancestors(graph, self.repeated)
         self.couplings = [op for op in self.sinks if op in serving and op.outputs[0] in self.late]
+
+    def source_of(self, sink: Op) -> Op:
+        return self.producers.get(sink.inputs[0], sink)
+
+    def check_one_round(self) -> None:
+        """Operations with several results, like scans, can chain sums that look unrelated."""
+        for sink in self.couplings:
+            if sink.inputs[0] in self.late:
+                raise CouplingError(
+                    f"{sink.origin.source}: this value of the whole batch comes out of a loop or "
+                    "barrier that waits for another, so two passes cannot be exact. Compute it "
+                    "apart, or do without micro-batches."
+                )

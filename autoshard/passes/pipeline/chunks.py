@@ -1,4 +1,4 @@
-"""Gives each operation that runs for every micro-batch its chunk and its kind of task.
+"""Gives each operation that runs for every micro-batch its chunk.
 
 Forward operations go by position. A backward operation goes with the forward values and weights
 that it reads. Cheap operations on the batch alone, like masks, get no chunk: they float, and each
@@ -9,21 +9,26 @@ import bisect
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from autoshard.errors import CouplingError
 from autoshard.ir.collectives import COLLECTIVES
 from autoshard.ir.flops import PRODUCTS, VIEWS, flops
 from autoshard.ir.graph import Op, Value
 from autoshard.ir.leaves import Leaf
-from autoshard.ir.origin import Phase
+from autoshard.ir.origin import Origin, Phase
 from autoshard.passes.microbatch.timeline import Timeline, is_sink
-from autoshard.passes.pipeline.cuts import Forward
-from autoshard.passes.pipeline.schedules import BACKWARD, FORWARD, WEIGHT_GRADIENTS
+from autoshard.passes.pipeline.positions import Weight, line_up
 from autoshard.passes.pipeline.stacks import PIECE
 
-Work = tuple[str, int]
-"""A kind of task, and a chunk."""
-
 _ALWAYS_CHEAP_BYTES = 16 * 1024
+
+
+def _is_second_order(origin: Origin | None) -> bool:
+    """The backward pass of a backward pass, as in a gradient penalty, runs forwards."""
+    while origin is not None:
+        scopes = origin.name_stack.stack if origin.name_stack else ()
+        if sum(scope.name == "transpose" for scope in scopes) > 1:
+            return True
+        origin = origin.caller
+    return False
 
 
 class Chunks:
@@ -31,7 +36,7 @@ class Chunks:
 
     Attributes:
         weights_read: For values that follow from inputs without per-example work, the weights.
-        work: The assignment. Floating operations are absent.
+        chunk_of: The assignment. Floating operations are absent.
         users: For each weight, and each forward value, the chunks whose forward pass has it.
     """
 
@@ -41,14 +46,31 @@ class Chunks:
         self._timeline, self._graph = timeline, timeline.graph
         self.weights_read: dict[Value, tuple[Value, ...]] = {value: (value,) for value in weights}
         self.weight_of: dict[Value, Value] = {value: value for value in weights}
-        self.work: dict[Op, Work] = {}
+        self.chunk_of: dict[Op, int] = {}
         self.users: dict[Value, set[int]] = defaultdict(set)
         self._from_batch: dict[Value, int] = {}  # The bytes that it takes to recompute each.
         self._pinned = self._find_pinned()
         self._made = {value for op in self._pinned for value in op.outputs}
-        ops = [op for op in self._pinned if op.origin.phase is not Phase.BACKWARD]
-        reads = [[weights[self.weight_of[w]] for w in self._weights_of(op)] for op in ops]
-        self.forward = Forward(ops, reads, self._costs(ops, trained))
+        parts = self._describe(weights)
+        reads = {op: [parts[weight] for weight in self._weights_of(op)] for op in self._pinned}
+        self.forward, self._positions = line_up(reads, self._costs(trained))
+
+    def _describe(self, weights: Mapping[Value, Leaf]) -> dict[Value, Weight]:
+        """Numbers the pieces of each stacked leaf in the order of its layers."""
+        pieces: dict[str, list[Value]] = defaultdict(list)
+        cut = {whole for part, whole in self.weight_of.items() if part is not whole}
+        for part, whole in self.weight_of.items():
+            if part not in cut:
+                pieces[weights[whole].name].append(part)
+        numbers = {
+            part: number
+            for parts in pieces.values()
+            for number, part in enumerate(parts, len(parts) > 1)
+        }
+        return {
+            part: Weight(weights[whole], numbers.get(part, 0))
+            for part, whole in self.weight_of.items()
+        }
 
     def _weights_of(self, op: Op) -> list[Value]:
         return list(
@@ -57,11 +79,12 @@ class Chunks:
 
     def _find_pinned(self) -> list[Op]:
         timeline, pinned, made = self._timeline, [], set[Value]()
-        from_batch = self._from_batch
+        from_batch, gradients = self._from_batch, set[Value]()
         for op in self._graph.ops:
             if is_sink(op) or (
                 op not in timeline.repeated and not timeline.late.isdisjoint(op.inputs)
             ):
+                self._note_update(op, gradients)
                 continue
             is_cheap = made.isdisjoint(op.inputs) and not (
                 op.regions or op.name in PRODUCTS or op.name in COLLECTIVES
@@ -90,59 +113,47 @@ class Chunks:
                 made.update(op.outputs)
         return pinned
 
-    def _costs(self, ops: Sequence[Op], trained: Collection[Value]) -> list[float]:
+    def _note_update(self, op: Op, gradients: set[Value]) -> None:
+        """An updated weight that the model runs on again stands for the old one."""
+        if gradients.isdisjoint(op.inputs) and not (
+            is_sink(op) and op.origin.phase is Phase.BACKWARD
+        ):
+            return
+        gradients.update(op.outputs)
+        if len(read := self._weights_of(op)) == 1:
+            self.weights_read |= {value: tuple(read) for value in op.outputs if value.shape}
+
+    def _costs(self, trained: Collection[Value]) -> dict[Op, float]:
         """What follows a trained weight costs about twice as much again in the backward pass."""
         moving: set[Value] = set()
-        costs = []
-        for op in ops:
-            if not moving.isdisjoint(op.inputs) or any(
-                self.weight_of[w] in trained for w in self._weights_of(op)
+        costs = {}
+        for op in self._pinned:
+            if op.origin.phase is Phase.FORWARD and (
+                not moving.isdisjoint(op.inputs)
+                or any(self.weight_of[w] in trained for w in self._weights_of(op))
             ):
                 moving.update(op.outputs)
-            costs.append(flops(op) * (3.0 if op.outputs[0] in moving else 1.0))
+            costs[op] = flops(op) * (1.0 if moving.isdisjoint(op.outputs) else 3.0)
         return costs
 
-    def assign(
-        self, cuts: Sequence[int], gradient_of: Mapping[Op, Value], splits_backward: bool
-    ) -> None:
-        """Fills in `work`.
-
-        Args:
-            gradient_of: For the sinks of gradients, their weight.
-            splits_backward: Whether weight gradients are tasks of their own.
-        """
+    def assign(self, cuts: Sequence[int], gradient_of: Mapping[Op, Value]) -> None:
+        """Fills in `chunk_of`. `gradient_of` gives the sinks of gradients their weight."""
         modules = self._assign_forward(cuts)
         self._assign_backward(len(cuts), modules, self._only_serving(gradient_of))
-        self._check_directions()
-        if splits_backward:
-            self._put_off_weight_gradients()
 
-    def _chunk_of(self, value: Value) -> int:
-        return self.work[self._timeline.producers[value]][1]
+    def _made_in(self, value: Value) -> int:
+        return self.chunk_of[self._timeline.producers[value]]
 
     def _assign_forward(self, cuts: Sequence[int]) -> dict[str, set[int]]:
         modules: dict[str, set[int]] = defaultdict(set)
-        rerun: set[Value] = (
-            set()
-        )  # Of a second run of the model, which goes through the stages anew.
-        for position, op in enumerate(self.forward.ops):
-            chunk, weights = bisect.bisect_right(cuts, position), self._weights_of(op)
-            operands = [value for value in op.inputs if value in self._made]
-            earlier = [min(self.users[weight]) for weight in weights if self.users[weight]]
-            if (
-                all(value in rerun for value in operands)
-                and (operands or earlier)
-                and len(earlier) == len(weights)
-            ):
-                in_module = [min(modules[op.origin.module])] if op.origin.module in modules else []
-                chunk = max([*earlier, *in_module, *map(self._chunk_of, operands)])
-                rerun.update(op.outputs)
-            is_after_coupling = not self._timeline.late.isdisjoint(op.inputs)
-            self.work[op] = BACKWARD if is_after_coupling else FORWARD, chunk
+        forward: set[Value] = set()
+        for op, position in self._positions.items():
+            chunk = self.chunk_of[op] = bisect.bisect_right(cuts, position)
             if op.origin.module:
                 modules[op.origin.module].add(chunk)
-            floating = (value for value in op.inputs if self._from_batch.get(value))
-            for value in (*operands, *weights, *floating, *op.outputs):
+            forward.update(op.outputs)
+            operands = (v for v in op.inputs if v in forward or self._from_batch.get(v))
+            for value in (*operands, *self._weights_of(op), *op.outputs):
                 self.users[value].add(chunk)
         return modules
 
@@ -177,42 +188,21 @@ class Chunks:
         homes: dict[Value, set[int]] = defaultdict(set)
         for part, weight in self.weight_of.items():
             homes[weight] |= self.users[part]
+        second_order: set[Value] = set()
         for op in self._pinned:
-            if op in self.work:
+            if op in self.chunk_of:
                 continue
-            anchors = self._anchors(op)
-            flowing = [
-                self._chunk_of(v) for v in op.inputs if v in self._made and not self.users.get(v)
-            ]
-            anchors += [
-                modules.get(op.origin.module, set()),
-                homes[serving[op]] if op in serving else set(),
-            ]
-            limit = min(flowing, default=last)
-            chunk = min(max((c for c in anchor if c <= limit), default=limit) for anchor in anchors)
-            self.work[op] = BACKWARD, chunk
-
-    def _check_directions(self) -> None:
-        """The second pass runs from the last chunk to the first."""
-        for op, (_, chunk) in self.work.items():
-            for producer in (self._timeline.producers[v] for v in op.inputs if v in self._made):
-                if self.work[producer][0] == BACKWARD and self.work[producer][1] < chunk:
-                    raise CouplingError(
-                        f"{producer.origin.source}: {producer.name} needs a value of the whole "
-                        "batch, and later stages need its result, so a pipeline cannot be exact. "
-                        "Pass coupling='local' to use each micro-batch's own statistics, which "
-                        "changes results."
-                    )
-
-    def _put_off_weight_gradients(self) -> None:
-        """No other chunk waits for them."""
-        awaited: set[Value] = set()
-        for op in reversed(self._pinned):
-            kind, chunk = self.work[op]
-            if kind != BACKWARD:
-                continue
-            operands = [value for value in op.inputs if value in self._made]
-            if awaited.isdisjoint(op.outputs):
-                self.work[op] = WEIGHT_GRADIENTS, chunk
-                operands = [value for value in operands if self._chunk_of(value) != chunk]
-            awaited.update(operands)
+            flowing = [v for v in op.inputs if v in self._made and not self.users.get(v)]
+            anchors = [*self._anchors(op), modules.get(op.origin.module, set())]
+            if op.origin.phase is not Phase.BACKWARD:  # It works on per-example gradients.
+                chunk = self._made_in(max(flowing, key=lambda v: (v.nbytes, -self._made_in(v))))
+            elif _is_second_order(op.origin):
+                floor = max((self._made_in(v) for v in flowing if v in second_order), default=0)
+                anchors += [{self._made_in(v)} for v in flowing if v not in second_order]
+                chunk = max(min((c for c in each if c >= floor), default=floor) for each in anchors)
+                second_order.update(op.outputs)
+            else:
+                limit = min(map(self._made_in, flowing), default=last)
+                anchors.append(homes[serving[op]] if op in serving else set())
+                chunk = min(max((c for c in each if c <= limit), default=limit) for each in anchors)
+            self.chunk_of[op] = chunk

@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from autoshard.errors import ShardingError
@@ -40,7 +41,7 @@ class Forward:
                 for p in _prefixes(text)
             }:
                 found[path] = found.get(path, (position,))[0], position + 1
-        calls: dict[str, tuple[int, int]] = {}
+        calls: dict[str, list[tuple[int, int]]] = defaultdict(list)
         running: set[str] = set()
         for position, op in enumerate(self.ops):
             module = op.origin.module
@@ -52,19 +53,22 @@ class Forward:
                 if path in inside or not module or path.startswith(f"{module}.")
             }
             for path in inside:
-                if path not in calls or path in running:
-                    calls[path] = calls.get(path, (position,))[0], position + 1
-                    running.add(path)
+                start = calls[path].pop()[0] if path in running else position
+                calls[path].append((start, position + 1))
+            running |= inside
         arguments = {
             leaf.name.removesuffix(leaf.model_path) for leaves in self.reads for leaf in leaves
         }
+        # Several models may have a path. A name takes the call that reads its own weights.
         named = {
             start + path: span
             for start in arguments
-            for path, span in calls.items()
-            if start + path in found
+            for path, spans in calls.items()
+            for span in spans
+            if start + path in found and span[0] <= found[start + path][0] < span[1]
         }
-        return dict(sorted((found | calls | named).items(), key=lambda item: (item[1], item[0])))
+        first = {path: spans[0] for path, spans in calls.items()}
+        return dict(sorted((found | first | named).items(), key=lambda item: (item[1], item[0])))
 
 
 def _prefixes(path: str) -> list[str]:
@@ -132,8 +136,15 @@ def by_cost(forward: Forward, count: int) -> Split:
     def module(path: str) -> str:
         return path.rpartition(".")[0] or path
 
+    def group_of(leaf: Leaf, grouping: Callable[[str], str]) -> str:
+        """With its argument's name only if an earlier model has the path too."""
+        if not (path := grouping(leaf.model_path)):
+            return leaf.name
+        name = leaf.name.removesuffix(leaf.model_path) + path
+        return path if spans[name][0] == spans[path][0] else name
+
     for grouping in (block, module, str):
-        paths = [grouping(leaf.model_path) or leaf.name for leaf in leaves]
+        paths = [group_of(leaf, grouping) for leaf in leaves]
         starts = dict(sorted({spans[path][0]: path for path in paths}.items()))
         if len(starts) >= count:
             bounds = [0, *list(starts)[1:], len(forward.ops)]
@@ -143,7 +154,8 @@ def by_cost(forward: Forward, count: int) -> Split:
             }
     raise ShardingError(
         f"The step uses weights in only {len(starts)} places, too few for {count} chunks: a stage "
-        "would be empty. Use fewer stages or chunks."
+        "would be empty. Use fewer stages or chunks. A loop, a branch or an indexed array counts "
+        "as one place: only a scan that takes stacked weights as they are stored can be cut."
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from autoshard.errors import CouplingError, ShardingError
+from autoshard.ir.graph import Op
 from autoshard.strategies import Pipeline
 
 _MICROBATCHES_FOR_EACH_STAGE = 4
@@ -51,17 +52,24 @@ def microbatch_count(pipeline: Pipeline, stages: int, chunks: int, rows: int) ->
     return fitting[-1]
 
 
-def choose_schedule(pipeline: Pipeline, chunks: int, coupling: str | None) -> tuple[str, list[str]]:
-    """The schedule, and a note if a coupling, given by its source line, forced it."""
-    if coupling is None:
+def choose_schedule(
+    pipeline: Pipeline, chunks: int, coupling: Op | None, turn: Op | None
+) -> tuple[str, list[str]]:
+    """The schedule, and a note if a `coupling` or a `turn` into a third sweep forced it."""
+    remedy = ""
+    if coupling is not None:
+        cause = f"later work needs a value of the whole batch, from {coupling.origin.source}"
+        if pipeline.coupling == "exact" and turn is None:
+            remedy = ", or coupling='local', which changes results"
+    elif turn is not None:
+        cause = f"the step goes through the stages again, at {turn.origin.source}"
+    else:
         automatic = "interleaved" if chunks > 1 else "1f1b"
         return automatic if pipeline.schedule == "auto" else pipeline.schedule, []
-    cause = f"the backward pass needs a value of the whole batch, from {coupling}"
     if pipeline.schedule not in ("auto", "gpipe"):
         raise CouplingError(
-            f"The {pipeline.schedule} schedule cannot be exact: {cause}. Use schedule='gpipe', "
-            "or coupling='local', which changes results."
+            f"The {pipeline.schedule} schedule cannot be exact: {cause}. "
+            f"Use schedule='gpipe'{remedy}."
         )
-    return "gpipe", [
-        f"The schedule is gpipe, because {cause}"
-    ] if pipeline.schedule == "auto" else []
+    notes = [f"The schedule is gpipe, because {cause}"]
+    return "gpipe", notes if pipeline.schedule == "auto" else []

@@ -1,7 +1,7 @@
 """Cuts the per-device graph into the programs that the stages run."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,8 @@ from autoshard.ir.flops import VIEWS
 from autoshard.ir.graph import Graph, Op, Value, in_running_order
 from autoshard.passes.microbatch.accumulators import Accumulator
 from autoshard.passes.microbatch.timeline import Timeline
-from autoshard.passes.pipeline.chunks import Work
-from autoshard.passes.pipeline.schedules import FORWARD
 from autoshard.passes.pipeline.stacks import PIECE
+from autoshard.passes.pipeline.sweeps import Work
 from autoshard.passes.pipeline.waves import count_waves
 
 # The parts of a step, in order. Without a coupling, the two passes overlap.
@@ -70,10 +69,9 @@ class _Splitter:
         key = stage, part, wave, work
         return self._programs.setdefault(key, StageProgram(*key))
 
-    def task(self, work: Work) -> StageProgram:
-        return self.program(
-            work[1] % self._stages, FIRST_PASS if work[0] == FORWARD else SECOND_PASS, 0, work
-        )
+    def task(self, work: Work, first_pass: Collection[str]) -> StageProgram:
+        part = FIRST_PASS if work[0] in first_pass else SECOND_PASS
+        return self.program(work[1] % self._stages, part, 0, work)
 
     def pin(self, op: Op, program: StageProgram) -> None:
         self._pinned[op] = program
@@ -152,6 +150,7 @@ def split_programs(
     ops: Sequence[Op],
     work: Mapping[Op, Work],
     accumulators: Mapping[Accumulator, Work],
+    first_pass: Collection[str],
     late_stages: Mapping[Op, int],
     homes: Mapping[Value, int],
     output_stages: Sequence[int | None],
@@ -161,14 +160,15 @@ def split_programs(
 
     Args:
         ops: The graph's operations, with accumulators in place of its sinks.
+        first_pass: The kinds of task that couplings wait for.
         homes: The stage of each input that has one.
         output_stages: Where each output is wanted, or None if it is not.
     """
     splitter = _Splitter(timeline, ops, homes, stages)
     for op, task in work.items():
-        splitter.pin(op, splitter.task(task))
+        splitter.pin(op, splitter.task(task, first_pass))
     for each, task in accumulators.items():
-        program = splitter.task(task)
+        program = splitter.task(task, first_pass)
         splitter.pin(each.start, splitter.program(program.stage, START))
         splitter.pin(each.add, program)
         program.accumulators[each.start.outputs[0]] = each.add.outputs[0]

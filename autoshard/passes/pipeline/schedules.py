@@ -19,10 +19,20 @@ class Task(NamedTuple):
 Orders = list[list[Task]]
 
 
-def _gpipe(stage: int, stages: int, chunks: int, count: int) -> list[Task]:
+def sweep_kind(sweep: int) -> str:
+    """A micro-batch's even sweeps run from the first chunk to the last, and odd ones back."""
+    kind = BACKWARD if sweep % 2 else FORWARD
+    return kind if sweep < 2 else f"{kind} #{sweep // 2 + 1}"
+
+
+def _gpipe(stage: int, stages: int, chunks: int, count: int, sweeps: int = 2) -> list[Task]:
     own = range(stage, stages * chunks, stages)
-    forwards = [Task(FORWARD, chunk, i) for chunk in own for i in range(count)]
-    return forwards + [Task(BACKWARD, chunk, i) for chunk in reversed(own) for i in range(count)]
+    return [
+        Task(sweep_kind(sweep), chunk, i)
+        for sweep in range(sweeps)
+        for chunk in (own[::-1] if sweep % 2 else own)
+        for i in range(count)
+    ]
 
 
 def _alternate(forwards: list[Task], backwards: list[Task], ahead: int) -> list[Task]:
@@ -70,7 +80,10 @@ SCHEDULES: dict[str, Callable[[int, int, int, int], list[Task]]] = {
 }
 
 
-def make_orders(name: str, stages: int, chunks: int, count: int) -> Orders:
+def make_orders(name: str, stages: int, chunks: int, count: int, sweeps: int = 2) -> Orders:
+    """Only gpipe can make more than two sweeps."""
+    if sweeps > 2:
+        return [_gpipe(stage, stages, chunks, count, sweeps) for stage in range(stages)]
     return [SCHEDULES[name](stage, stages, chunks, count) for stage in range(stages)]
 
 

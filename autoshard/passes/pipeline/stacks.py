@@ -18,6 +18,7 @@ from autoshard.ir.origin import Origin, Phase
 from autoshard.ir.placement import Constraint
 from autoshard.passes.flow import build_flow
 from autoshard.passes.layout import Layout, lay_out
+from autoshard.passes.microbatch.unroll import copied
 from autoshard.passes.propagate import AxisPropagation, initial_splits
 from autoshard.rules.registry import rule_for
 from autoshard.rules.rule import Rule, rule_from_labels
@@ -179,7 +180,7 @@ class _Unroller:
             inputs = (*copy.inputs[:start], *carry, *copy.inputs[start + carried :])
             carry = (scan if step == self._count else copy).outputs[:carried]
             piece = copy.rewired(
-                inputs, (*carry, *copy.outputs[carried:]), tuple(map(_copied, scan.regions))
+                inputs, (*carry, *copy.outputs[carried:]), tuple(map(copied, scan.regions))
             )
             chain.append(dataclasses.replace(piece, params=params, facts=PIECE))
         return chain
@@ -194,23 +195,6 @@ class _Unroller:
 
 def _split_dim(dims: Sequence[Sequence[str]]) -> int | None:
     return next((dim for dim, axes in enumerate(dims) if axes), None)
-
-
-def _copied(graph: Graph) -> Graph:
-    """With values of its own, since placements are recorded by value."""
-    new: dict[Value, Value] = {}
-
-    def fresh(values: Sequence[Value]) -> tuple[Value, ...]:
-        return tuple(
-            v if v.literal is not None else new.setdefault(v, Value(v.shape, v.dtype))
-            for v in values
-        )
-
-    ops = (
-        op.rewired(fresh(op.inputs), fresh(op.outputs), tuple(map(_copied, op.regions)))
-        for op in graph.ops
-    )
-    return Graph(fresh(graph.inputs), tuple(ops), fresh(graph.outputs))
 
 
 def _spread_layers(

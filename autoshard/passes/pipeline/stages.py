@@ -11,24 +11,18 @@ from autoshard.ir.origin import Phase
 from autoshard.passes.microbatch.accumulators import accumulator
 from autoshard.passes.microbatch.loops import prologue_passes, roll
 from autoshard.passes.microbatch.timeline import Timeline
+from autoshard.passes.microbatch.unroll import Unrolled
 from autoshard.passes.pipeline import cuts
-from autoshard.passes.pipeline.chunks import Chunks, Work
+from autoshard.passes.pipeline.chunks import Chunks
 from autoshard.passes.pipeline.options import choose_schedule
 from autoshard.passes.pipeline.programs import StageProgram, split_programs
 from autoshard.passes.pipeline.remat import check_remats
-from autoshard.passes.pipeline.schedules import BACKWARD, FORWARD, Timed, make_orders, simulate
+from autoshard.passes.pipeline.schedules import Orders, Timed, make_orders, simulate
+from autoshard.passes.pipeline.shapes import Shape
 from autoshard.passes.pipeline.stacks import PIECE, Stacked
+from autoshard.passes.pipeline.sweeps import find_sweeps
 from autoshard.passes.pipeline.waves import assign_stages, find_owners, reductions_of_state
 from autoshard.strategies import Pipeline
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A pipeline's numbers: stages, chunks on each, and micro-batches."""
-
-    stages: int
-    chunks: int
-    microbatches: int
 
 
 @dataclass(frozen=True)
@@ -39,6 +33,7 @@ class Staged:
         inputs: The values that the programs know the step's inputs as.
         weights: The inputs that are the model's.
         split: Explicit cuts that give these stages, or the user's path of a stack.
+        orders: Each stage's tasks.
         timeline: The tasks in the order that every process follows, with simulated times.
     """
 
@@ -52,8 +47,15 @@ class Staged:
     weights: Collection[int]
     input_stages: list[int]
     output_stages: list[int]
+    orders: Orders
     timeline: list[Timed]
     notes: list[str]
+
+
+def _piece_of(op: Op) -> Op | None:
+    """The scan over one chunk's layers that `op` is, or was in."""
+    scan = op.origin.loop if isinstance(op.origin, Unrolled) else op
+    return scan if scan is not None and scan.name == "scan" and scan.facts == PIECE else None
 
 
 def _find_cuts(
@@ -64,8 +66,8 @@ def _find_cuts(
         raise ShardingError(
             "A pipeline needs a step that runs a model on the batch, and this one does not."
         )
-    pieces = [i + 1 for i, op in enumerate(forward.ops) if op.name == "scan" and op.facts == PIECE]
-    if pieces:
+    ends = {_piece_of(op): position + 1 for position, op in enumerate(forward.ops)}
+    if pieces := sorted(end for piece, end in ends.items() if piece is not None):
         return split, pieces[: count - 1]
     if isinstance(split, str):
         split = cuts.by_prefix(forward, split, count)
@@ -74,19 +76,11 @@ def _find_cuts(
     return split, cuts.positions(forward, split, shape.stages, shape.chunks)
 
 
-def _sink_work(sink: Op, timeline: Timeline, work: Mapping[Op, Work], last: int) -> Work:
-    """Beside its operand; a floating operand is computed in the last chunk."""
-    (operand,) = sink.inputs
-    floating = BACKWARD if operand in timeline.late else FORWARD, last
-    return work.get(timeline.producers.get(operand, sink), floating)
-
-
-def _simulate(programs: Sequence[StageProgram], schedule: str, shape: Shape) -> list[Timed]:
+def _simulate(programs: Sequence[StageProgram], orders: Orders, count: int) -> list[Timed]:
     tasks = [program for program in programs if program.work]
     costs = {p.work: 1.0 + sum(map(flops, p.graph.ops)) for p in tasks if p.work}
     needs = {p.work: {s.work for s in p.sources.values() if s.work} for p in tasks if p.work}
-    orders = make_orders(schedule, shape.stages, shape.chunks, shape.microbatches)
-    return simulate(orders, costs, needs, shape.microbatches)
+    return simulate(orders, costs, needs, count)
 
 
 def make_stages(
@@ -111,8 +105,7 @@ def make_stages(
     timeline = Timeline(graph, timed, leaves)
     graph = roll(timeline, prologue_passes(timeline), shape.microbatches)
     timeline = Timeline(graph, timed, leaves)
-    coupling = timeline.couplings[0].origin.source if timeline.couplings else None
-    schedule, notes = choose_schedule(pipeline, shape.chunks, coupling)
+    timeline.check_one_round()
     updates = {
         graph.outputs[o]: graph.inputs[i] for o, i in stacked.carried.items() if i in weights
     }
@@ -126,12 +119,17 @@ def make_stages(
         for s in timeline.sinks
         if s.outputs[0] in owners and s.origin.phase is Phase.BACKWARD
     }
-    chunks.assign(positions, gradients, schedule == "zero-bubble")
+    chunks.assign(positions, gradients)
     check_remats(graph, chunks)
+    sweeps = find_sweeps(timeline, chunks.chunk_of, last)
+    coupling = next(iter(timeline.couplings), None)
+    schedule, notes = choose_schedule(pipeline, shape.chunks, coupling, sweeps.turn)
+    if schedule == "zero-bubble":
+        sweeps.put_off_weight_gradients(timeline)
     # Losses that nothing returns have shown the way through the stages, and can go now.
     outputs = tuple(value for i, value in enumerate(graph.outputs) if i not in bypassed)
     live = set(without_dead_ops(Graph(graph.inputs, graph.ops, outputs)).ops)
-    work = {op: task for op, task in chunks.work.items() if op in live}
+    work = {op: task for op, task in sweeps.work.items() if op in live and op in chunks.chunk_of}
 
     homes = {
         weight: min(chunks.users[weight]) % stages for weight in leaves if chunks.users[weight]
@@ -146,9 +144,7 @@ def make_stages(
     accumulators = {
         sink: accumulator(sink, shape.microbatches) for sink in timeline.sinks if sink in live
     }
-    adding = {
-        each: _sink_work(sink, timeline, chunks.work, last) for sink, each in accumulators.items()
-    }
+    adding = {each: sweeps.work[sink] for sink, each in accumulators.items()}
     ops = [new for op in graph.ops for new in accumulators.get(op, (op,))]
     once = [
         op for op in ops if op.name not in ("start", "accumulate") and op not in timeline.repeated
@@ -172,12 +168,14 @@ def make_stages(
     wanted = [
         None if position in bypassed else stage for position, stage in enumerate(output_stages)
     ]
-    programs = split_programs(timeline, ops, work, adding, late_stages, homes, wanted, stages)
+    programs = split_programs(
+        timeline, ops, work, adding, sweeps.first_pass, late_stages, homes, wanted, stages
+    )
     for program in sorted(programs, key=lambda program: program.stage):
         for value in program.graph.inputs:
             homes.setdefault(value, program.stage)
     input_stages = [homes.get(value, 0) for value in graph.inputs]
-    order = _simulate(programs, schedule, shape)
+    orders = make_orders(schedule, stages, shape.chunks, shape.microbatches, sweeps.count)
     return Staged(
         pipeline.axes,
         shape,
@@ -189,6 +187,7 @@ def make_stages(
         weights,
         input_stages,
         output_stages,
-        order,
+        orders,
+        _simulate(programs, orders, shape.microbatches),
         notes,
     )

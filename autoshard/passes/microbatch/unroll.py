@@ -1,0 +1,125 @@
+"""Writes out the scans and conds that hold a value of the whole batch.
+
+A loop over micro-batches cannot stop inside a scan over layers to wait for a sum. Written out,
+each layer's sum is an ordinary coupling.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from jax import lax
+
+from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
+from autoshard.ir.origin import Origin
+
+MOST_ITERATIONS = 256
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Unrolled(Origin):
+    """The origin of an operation that stood in the scan `loop`."""
+
+    loop: Op | None = None
+
+
+def can_unroll(op: Op) -> bool:
+    """Each branch of a cond then runs, so one that is not taken must end and leave no trace."""
+    if op.name == "scan":
+        return bool(0 < op.params["length"] <= MOST_ITERATIONS)
+    has_while = any(inner.name == "while" for region in op.regions for inner in region.walk())
+    return op.name == "cond" and not (has_while or op.effectful or op.params["platforms"])
+
+
+def copied(graph: Graph) -> Graph:
+    """With values of its own, since placements are recorded by value."""
+    new: dict[Value, Value] = {}
+
+    def fresh(values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(
+            v if v.literal is not None else new.setdefault(v, Value(v.shape, v.dtype))
+            for v in values
+        )
+
+    ops = (
+        op.rewired(fresh(op.inputs), fresh(op.outputs), tuple(map(copied, op.regions)))
+        for op in graph.ops
+    )
+    return Graph(fresh(graph.inputs), tuple(ops), fresh(graph.outputs))
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self._same: dict[Value, Value] = {}
+        self._rows: dict[tuple[Value, int], Value] = {}
+
+    def current(self, values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(self._same.get(value, value) for value in values)
+
+    def _add(self, op: Op) -> Value:
+        self.ops.append(op)
+        return op.outputs[0]
+
+    def _row(self, stacked: Value, index: int, origin: Origin) -> Value:
+        """The backward scan then reads the very values that the forward one made."""
+        if (stacked, index) not in self._rows:
+            shape = stacked.shape[1:]
+            cut, row = Value((1, *shape), stacked.dtype), Value(shape, stacked.dtype)
+            starts, limits = (index, *[0] * len(shape)), (index + 1, *shape)
+            params = {"start_indices": starts, "limit_indices": limits, "strides": None}
+            self._add(Op("slice", (stacked,), (cut,), params, origin, lax.slice_p))
+            self._rows[stacked, index] = self._add(
+                Op("squeeze", (cut,), (row,), {"dimensions": (0,)}, origin, lax.squeeze_p)
+            )
+        return self._rows[stacked, index]
+
+    def _inline(self, region: Graph, operands: Sequence[Value], loop: Op | None) -> list[Value]:
+        body = copied(region)
+        self._same.update(zip(body.inputs, operands, strict=True))
+        for op in body.ops:
+            self.ops.append(op := op.rewired(self.current(op.inputs)))
+            if loop is not None:
+                op.origin = _inside(op.origin, loop)
+        return list(self.current(body.outputs))
+
+    def scan(self, op: Op) -> None:
+        start, carried, inputs = op.params["constants"], op.params["carried"], op.inputs
+        loop = op.origin.loop if isinstance(op.origin, Unrolled) and op.origin.loop else op
+        carry, indices = list(inputs[start : start + carried]), range(op.params["length"])
+        origin = _inside(op.origin, loop)
+        for index in reversed(indices) if op.params["reverse"] else indices:
+            rows = [self._row(value, index, origin) for value in inputs[start + carried :]]
+            results = self._inline(op.regions[0], [*inputs[:start], *carry, *rows], loop)
+            carry = results[:carried]
+            for stacked, row in zip(op.outputs[carried:], results[carried:], strict=True):
+                self._rows[stacked, index] = row
+        self._same.update(zip(op.outputs, carry, strict=False))
+        for stacked in op.outputs[carried:]:
+            parts = tuple(self._rows[stacked, index] for index in indices)
+            self._add(Op("stack", parts, (stacked,), {"axis": 0}, origin, lax.stack_p))
+
+    def cond(self, op: Op) -> None:
+        results = [self._inline(region, op.inputs[1:], None) for region in op.regions]
+        for result, cases in zip(op.outputs, zip(*results, strict=True), strict=True):
+            operands = op.inputs[0], *cases
+            self._add(Op("select_n", operands, (result,), {}, op.origin, lax.select_n_p))
+
+
+def _inside(origin: Origin, loop: Op) -> Unrolled:
+    return Unrolled(
+        origin.traceback, origin.name_stack, origin.module, origin.phase, origin.caller, loop
+    )
+
+
+def unroll(graph: Graph, chosen: Collection[Op]) -> Graph:
+    """Replaces the `chosen` scans with their iterations, and conds with selects."""
+    writer = _Writer()
+    for op in graph.ops:
+        current = op.rewired(writer.current(op.inputs))
+        if op not in chosen:
+            writer.ops.append(current)
+        elif op.name == "scan":
+            writer.scan(current)
+        else:
+            writer.cond(current)
+    return without_dead_ops(Graph(graph.inputs, tuple(writer.ops), writer.current(graph.outputs)))
