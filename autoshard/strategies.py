@@ -160,26 +160,68 @@ class FSDP(AxisStrategy):
 class TensorParallel(AxisStrategy):
     """Splits the named modules' weights over `axis`; propagation places the rest.
 
+    With no names it splits every large weight, on the dimensions that send least.
+
     Attributes:
         column: Paths of modules or weights to split by output features.
         row: Paths to split by input features.
         vocab: Paths of embedding tables and output heads to split by vocabulary.
+        sequence: Whether activations between the split layers are split by tokens.
     """
 
     _: KW_ONLY
     column: Patterns = ()
     row: Patterns = ()
     vocab: Patterns = ()
+    sequence: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for style in ("column", "row", "vocab"):
             patterns = as_names(getattr(self, style), f"TensorParallel's {style}")
             object.__setattr__(self, style, patterns)
-        if not (self.column or self.row or self.vocab):
+        if not isinstance(self.sequence, bool):
             raise ShardingError(
-                f"TensorParallel({self.axis!r}) names nothing to split. Give it paths, as in "
-                "column=['blocks.*.mlp.up'], row=['blocks.*.mlp.down']."
+                f"TensorParallel's sequence must be True or False, not {self.sequence!r}."
+            )
+
+    @property
+    def has_names(self) -> bool:
+        return bool(self.column or self.row or self.vocab)
+
+
+@dataclass(frozen=True)
+class ExpertParallel(AxisStrategy):
+    """Splits the batch over `axis`, and gives each device some of the experts.
+
+    Attributes:
+        experts: Paths of the modules or weights that hold the experts, stacked on their leading
+            dimension, or on the next one in scanned layers.
+    """
+
+    experts: Patterns
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "experts", as_names(self.experts, "ExpertParallel's experts"))
+        if not self.experts:
+            raise ShardingError(
+                "ExpertParallel needs the path of the experts, as in experts='blocks.*.experts'."
+            )
+
+
+@dataclass(frozen=True)
+class ContextParallel(AxisStrategy):
+    """Splits the sequence, dimension `dim` of the batch's arrays, over `axis`."""
+
+    _: KW_ONLY
+    dim: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.dim, int) or isinstance(self.dim, bool):
+            raise ShardingError(
+                f"ContextParallel's dim must be a dimension's number, as in 1, not {self.dim!r}."
             )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 
@@ -11,9 +11,18 @@ from autoshard.errors import ShardingError
 from autoshard.ir.graph import Value
 from autoshard.ir.leaves import Leaf, Role, covered_leaves, near_matches
 from autoshard.ir.placement import Axes, AxisSizes, Constraint, Placement, group_size
-from autoshard.passes.flow import Flow
+from autoshard.passes.context.leaves import sequence_dims
+from autoshard.passes.experts import expert_dims
+from autoshard.passes.lineage import Lineage
 from autoshard.passes.weight_dims import WeightDims
-from autoshard.strategies import Place, Strategy, TensorParallel, UserPlacement
+from autoshard.strategies import (
+    ContextParallel,
+    ExpertParallel,
+    Place,
+    Strategy,
+    TensorParallel,
+    UserPlacement,
+)
 
 
 class NoMatch(ShardingError):
@@ -37,18 +46,26 @@ def _combined(first: Constraint, second: Constraint) -> Constraint | None:
 
 
 class Annotations:
-    """Collects the constraint on each input, by its index."""
+    """Collects the constraint on each input, by its index.
+
+    Attributes:
+        experts: For each expert axis, the dimension that counts experts in their weights.
+        sequences: The sequence's dimension in the batch's arrays, even where it does not divide.
+    """
 
     def __init__(
-        self, flow: Flow, leaves: Sequence[Leaf], values: Sequence[Value], sizes: AxisSizes
+        self, lineage: Lineage, leaves: Sequence[Leaf], values: Sequence[Value], sizes: AxisSizes
     ) -> None:
-        self._flow, self._leaves, self._values, self._sizes = flow, leaves, values, sizes
-        self._batch: Collection[int] = ()
+        self._lineage, self._leaves, self._values, self._sizes = lineage, leaves, values, sizes
+        self._batch: Sequence[int] = ()
+        self._before_metadata: dict[int, Constraint] = {}
+        self.experts: dict[str, dict[int, int]] = {}
+        self.sequences: dict[int, int] = {}
         self.constraints: dict[int, Constraint] = {}
 
     @functools.cached_property
     def _weight_dims(self) -> WeightDims:
-        return WeightDims(self._flow)
+        return WeightDims(self._lineage.flow)
 
     def add(self, index: int, constraint: Constraint) -> None:
         name, shape = self._leaves[index].name, self._values[index].shape
@@ -63,7 +80,7 @@ class Annotations:
             new = both.checked(name, shape, self._sizes)
         self.constraints[index] = new
 
-    def split_batch(self, batch: Collection[int], axes: Axes) -> None:
+    def split_batch(self, batch: Sequence[int], axes: Axes) -> None:
         self._batch = batch
         devices = group_size(axes, self._sizes)
         for index in batch:
@@ -77,6 +94,39 @@ class Annotations:
                 )
             self.add(index, Constraint.splitting(len(shape), 0, axes, "the batch's split"))
 
+    def split_sequences(self, strategy: ContextParallel) -> None:
+        label = f"ContextParallel({strategy.axis!r})"
+        self.sequences = sequence_dims(
+            self._lineage, self._leaves, self._batch, strategy.dim, label
+        )
+        for index, dim in self.sequences.items():
+            shape, taken = self._values[index].shape, self.constraints[index].dims[dim]
+            if shape[dim] % group_size((*taken, *strategy.axes), self._sizes) == 0:
+                self.add(index, Constraint.splitting(len(shape), dim, strategy.axes, label))
+
+    def open_to(self, axes: Axes) -> dict[int, Constraint]:
+        """The constraints that a choice for `axes` must meet.
+
+        Metadata that nowhere names those axes was written without them in mind.
+        """
+        specs = (Constraint.from_spec(leaf.spec, 0, "") for leaf in self._leaves if leaf.spec)
+        if any(axis in axes for spec in specs for axis in Placement(spec.dims).axes):
+            return dict(self.constraints)
+        return {
+            index: given
+            if index in self._before_metadata
+            else Constraint(given.dims, label=given.label)
+            for index, given in self.constraints.items()
+        }
+
+    def add_chosen(self, index: int, dim: int, axes: Axes, label: str) -> None:
+        """Adds a split that `open_to` allows, unless an annotation has asked for it already."""
+        given = self.constraints.get(index)
+        if given is not None and index not in self._before_metadata:
+            self.constraints[index] = dataclasses.replace(given, closed=given.closed - {dim})
+        if given is None or not set(axes) <= set(given.dims[dim]):
+            self.add(index, Constraint.splitting(len(self._values[index].shape), dim, axes, label))
+
     def apply(self, strategy: Strategy, *, only_what_matches: bool = False) -> None:
         requests: list[functools.partial[None]] = []
         if isinstance(strategy, Place):
@@ -89,6 +139,11 @@ class Annotations:
                 for style in ("column", "row", "vocab")
                 for pattern in getattr(strategy, style)
             ]
+        elif isinstance(strategy, ExpertParallel):
+            requests = [
+                functools.partial(self._split_experts, pattern, strategy.axes)
+                for pattern in strategy.experts
+            ]
         for request in requests:
             try:
                 request()
@@ -98,6 +153,7 @@ class Annotations:
 
     def apply_metadata(self) -> None:
         """Metadata is silent on the axes that a strategy has used. Optimizers copy it blindly."""
+        self._before_metadata = dict(self.constraints)
         for index, leaf in enumerate(self._leaves):
             if leaf.spec is None or leaf.role is Role.OPTIMIZER:
                 continue
@@ -137,6 +193,18 @@ class Annotations:
             if constraint.closed and not any(constraint.dims):  # P() keeps a leaf out of FSDP too.
                 constraint = dataclasses.replace(constraint, replicated=frozenset(self._sizes))
             self.add(index, constraint)
+
+    def _split_experts(self, pattern: str, axes: Axes) -> None:
+        label = f"ExpertParallel(experts={pattern!r})"
+        found = self.matching(pattern, label)
+        weights = {self._leaves[index].name: self._values[index] for index in found}
+        dims = expert_dims(self._lineage, weights, label)
+        for index in found:
+            if (dim := dims.get(self._leaves[index].name)) is not None:
+                rank = len(self._values[index].shape)
+                self.add(index, Constraint.splitting(rank, dim, axes, label))
+                for axis in (axis for axis in axes if self._sizes[axis] > 1):
+                    self.experts.setdefault(axis, {})[index] = dim
 
     def _split_weights(self, pattern: str, style: str, axes: Axes) -> None:
         label = f"TensorParallel({style}={pattern!r})"

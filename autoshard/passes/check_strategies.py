@@ -1,5 +1,6 @@
 """Refuses strategies that contradict each other or the mesh."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from jax.sharding import Mesh
@@ -7,15 +8,28 @@ from jax.sharding import Mesh
 from autoshard.capture.primitives import rank_needed, to_constraint
 from autoshard.errors import ShardingError
 from autoshard.ir.placement import Placement, check_axes
-from autoshard.strategies import FSDP, AxisStrategy, Microbatch, Pipeline, Place, Strategy
+from autoshard.strategies import (
+    FSDP,
+    AxisStrategy,
+    ContextParallel,
+    ExpertParallel,
+    Microbatch,
+    Pipeline,
+    Place,
+    Strategy,
+)
+
+_MAY_SHARE_AN_AXIS = ({"TensorParallel"}, {"FSDP", "ExpertParallel"}, {"FSDP", "ContextParallel"})
 
 
 def check_strategies(mesh: Mesh, strategies: Sequence[Strategy], lowering: str) -> None:
     sharded = [strategy for strategy in strategies if isinstance(strategy, FSDP)]
-    if len(sharded) > 1:
-        raise ShardingError(
-            "FSDP is given twice. Give one FSDP all its axes, as in FSDP(('a', 'b'))."
-        )
+    for kind in (FSDP, ExpertParallel, ContextParallel):
+        if sum(isinstance(strategy, kind) for strategy in strategies) > 1:
+            name = kind.__name__
+            raise ShardingError(
+                f"{name} is given twice. Give one {name} all its axes, as in {name}(('a', 'b'))."
+            )
     if sharded and sharded[0].reduce_dtype is not None and lowering == "jit":
         raise ShardingError(
             "With lowering='jit' XLA writes the reductions, so FSDP's reduce_dtype cannot apply. "
@@ -26,7 +40,7 @@ def check_strategies(mesh: Mesh, strategies: Sequence[Strategy], lowering: str) 
             "Give only one Microbatch or Pipeline. A pipeline accumulates gradients itself: set "
             "its microbatches=."
         )
-    roles: dict[str, str] = {}
+    roles: dict[str, list[str]] = defaultdict(list)
     for strategy in strategies:
         if not isinstance(strategy, Strategy):
             raise ShardingError(
@@ -37,12 +51,13 @@ def check_strategies(mesh: Mesh, strategies: Sequence[Strategy], lowering: str) 
         if isinstance(strategy, AxisStrategy):
             check_axes(strategy.axes, mesh.shape, name)
             for axis in strategy.axes:
-                if axis in roles and not roles[axis] == name == "TensorParallel":
-                    raise ShardingError(
-                        f"Axis {axis!r} has two conflicting roles, {roles[axis]} and {name}. "
-                        "Give each its own mesh axis."
-                    )
-                roles[axis] = name
+                for other in roles[axis]:
+                    if {other, name} not in _MAY_SHARE_AN_AXIS:
+                        raise ShardingError(
+                            f"Axis {axis!r} has two conflicting roles, {other} and {name}. "
+                            "Give each its own mesh axis."
+                        )
+                roles[axis].append(name)
         elif isinstance(strategy, Place):
             for path, placement in (
                 *strategy.placements.items(),

@@ -1,6 +1,6 @@
 """Finds the inputs whose leading dimension is the batch."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import jax
@@ -73,6 +73,17 @@ def _guess(leaves: Sequence[Leaf], values: Sequence[Value], order: Sequence[str]
             break
         chosen = found + chosen
     return chosen
+
+
+def likely_data(leaves: Sequence[Leaf], values: Sequence[Value], order: Sequence[str]) -> list[int]:
+    """What the model is applied to, where no strategy needs a batch and so none may be refused."""
+    guessed = _guess(leaves, values, order)
+    if len({values[i].shape[0] for i in guessed}) == 1:
+        return guessed
+    plain = [i for i, leaf in enumerate(leaves) if leaf.role is Role.PLAIN]
+    counts = Counter(leaves[i].argument for i in plain)
+    is_labelled = any(leaf.role in (Role.PARAMETER, Role.CLOSURE) for leaf in leaves)
+    return [i for i in plain if is_labelled or counts[leaves[i].argument] < max(counts.values())]
 
 
 def find_batch(

@@ -9,17 +9,20 @@ import jax.numpy as jnp
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph
 from autoshard.ir.leaves import Leaf, Role
-from autoshard.ir.placement import AxisSizes, Constraint, Placement, group_size
+from autoshard.ir.placement import Axes, AxisSizes, Constraint, Placement, group_size
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.annotate import Annotations
 from autoshard.passes.defer_sums import defer_sums, without_axis
-from autoshard.passes.find_batch import find_batch
+from autoshard.passes.find_batch import find_batch, likely_data
 from autoshard.passes.flow import Flow, Node, build_flow
 from autoshard.passes.fsdp.storage import Sharding, shard_state
 from autoshard.passes.layout import Layout, lay_out
+from autoshard.passes.lineage import Lineage
 from autoshard.passes.microbatch.couplings import Couplings
-from autoshard.passes.propagate import Splits, propagate
+from autoshard.passes.propagate import Splits
+from autoshard.passes.readable import small_results
 from autoshard.passes.request import Request
+from autoshard.passes.spread import Spreader
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,10 @@ class Placed:
 
     Attributes:
         weights: The float arrays that are neither the batch nor optimizer state.
-        annotations: The constraint that each annotated input was given.
+        annotations: The constraint that each annotated input was given. One with no label says
+            where an earlier plan keeps the input.
+        tensor_dims: For the axes of each `TensorParallel` with no names, the dimension that it
+            split in each large weight, by the leaf's name, which is also a pattern for it.
         settled: The inputs outside the batch that the step reads or that something placed.
     """
 
@@ -39,6 +45,7 @@ class Placed:
     settled: Sequence[int]
     notes: list[str]
     annotations: Mapping[int, Constraint]
+    tensor_dims: Mapping[Axes, Mapping[str, int]]
 
 
 def with_inner_constraints(flow: Flow, given: Mapping[Node, Constraint]) -> dict[Node, Constraint]:
@@ -52,32 +59,58 @@ def _still_fits(annotation: Constraint, kept: Placement, request: Request) -> bo
     return annotation.is_met_by(Placement(dims))
 
 
+def _kept(
+    graph: Graph,
+    leaves: Sequence[Leaf],
+    batch: Sequence[int],
+    given: Mapping[int, Constraint],
+    request: Request,
+) -> dict[int, Constraint]:
+    """Where earlier plans keep inputs, unless an annotation now says otherwise."""
+    kept = {}
+    for index in set(range(len(leaves))).difference(batch):
+        stored = request.stored(leaves[index], graph.inputs[index].shape)
+        if stored is not None and (
+            index not in given or _still_fits(given[index], stored, request)
+        ):
+            kept[index] = Constraint.exactly(stored)
+    return kept
+
+
 def _annotate(
     graph: Graph, leaves: Sequence[Leaf], flow: Flow, sizes: AxisSizes, request: Request
-) -> tuple[dict[int, Constraint], list[int]]:
-    """The constraint on each input that has one, and the batch's inputs."""
-    annotations = Annotations(flow, leaves, graph.inputs, sizes)
-    batch = (
-        find_batch(leaves, graph.inputs, request.arguments, request.batch)
-        if request.has_batch
-        else []
-    )
+) -> tuple[Spreader, list[int], dict[int, Constraint]]:
+    """The annotated step, the batch's inputs, and what earlier plans have settled."""
+    if request.has_batch:
+        data = batch = find_batch(leaves, graph.inputs, request.arguments, request.batch)
+    else:
+        data, batch = likely_data(leaves, graph.inputs, request.arguments), []
+    lineage = Lineage(flow, (graph.inputs[index] for index in data))
+    annotations = Annotations(lineage, leaves, graph.inputs, sizes)
     annotations.split_batch(batch, request.batch_axes)
+    if request.context:
+        annotations.split_sequences(request.context)
     for strategy in request.strategies:
         annotations.apply(strategy)
     for strategy in request.inherited:
         annotations.apply(strategy, only_what_matches=True)
     annotations.apply_metadata()
-    given = annotations.constraints
-    for index in set(range(len(leaves))).difference(batch):
-        kept = request.stored(leaves[index], graph.inputs[index].shape)
-        if kept is not None and (index not in given or _still_fits(given[index], kept, request)):
-            given[index] = Constraint.exactly(kept)
-    return given, batch
+    axes = [axis for strategy in request.unnamed_tensor for axis in strategy.axes]
+    given = annotations.open_to(tuple(axes)) if axes else annotations.constraints
+    kept = _kept(graph, leaves, batch, given, request)
+    spreader = Spreader(graph, leaves, lineage, annotations, request)
+    spreader.choose_tensor_splits(sizes, kept)
+    return spreader, batch, kept
+
+
+def _with_time(axes: Axes, request: Request) -> Axes:
+    """Time is minor to the axes that stay on the rows, and major to those that leave them."""
+    leaving = (*request.expert_axes, *request.context_axes)
+    return tuple(sorted((TIME, *axes), key=lambda axis: (axis in leaving, axis == TIME)))
 
 
 def _over_time(
-    constraint: Constraint, leaf: Leaf, rows: int, count: int, sizes: AxisSizes
+    constraint: Constraint, leaf: Leaf, rows: int, count: int, sizes: AxisSizes, request: Request
 ) -> Constraint:
     """Each device cuts its own rows, so micro-batches move no data."""
     devices = group_size(constraint.dims[0], sizes)
@@ -87,7 +120,8 @@ def _over_time(
             f"device, which do not make {count} micro-batches. Use a number that divides "
             f"{rows // devices}, or a batch that is a multiple of {devices * count}."
         )
-    return dataclasses.replace(constraint, dims=((*constraint.dims[0], TIME), *constraint.dims[1:]))
+    dims = (_with_time(constraint.dims[0], request), *constraint.dims[1:])
+    return dataclasses.replace(constraint, dims=dims)
 
 
 def _make_pieces_alike(
@@ -113,33 +147,43 @@ def place(
     pieces: Sequence[Sequence[int]] = (),
 ) -> Placed:
     flow, outputs = build_flow(graph, carried)
-    given, batch = _annotate(graph, leaves, flow, sizes, request)
+    spreader, batch, kept = _annotate(graph, leaves, flow, sizes, request)
+    given = spreader.annotations.constraints | kept
     batch_axes, fsdp, is_staged = request.batch_axes, request.fsdp, request.pipeline is not None
     has_time = is_staged or microbatches > 1
     if has_time:
         given |= {
-            i: _over_time(given[i], leaves[i], graph.inputs[i].shape[0], microbatches, sizes)
+            i: _over_time(
+                given[i], leaves[i], graph.inputs[i].shape[0], microbatches, sizes, request
+            )
             for i in batch
         }
-        batch_axes, sizes = (*batch_axes, TIME), {**sizes, TIME: microbatches}
+        batch_axes, sizes = _with_time(batch_axes, request), {**sizes, TIME: microbatches}
     constraints = with_inner_constraints(flow, {flow.nodes[i]: c for i, c in given.items()})
-    splits = propagate(
-        flow,
-        constraints,
-        [flow.nodes[i] for i in batch],
-        batch_axes,
-        sizes,
-        fsdp.axes if fsdp else (),
-    )
+    splits = spreader.spread(constraints, batch, batch_axes, sizes)
     sharding = None
     if fsdp:
         once_a_step = is_staged or (has_time and fsdp.stage == 1)
+        data_axes, experts = (*batch_axes, *request.context_axes), spreader.annotations.experts
+        per_example = spreader.per_example(splits, data_axes)
         splits, sharding = shard_state(
-            flow, splits, constraints, sizes, leaves, fsdp, batch, batch_axes, once_a_step
+            flow,
+            splits,
+            constraints,
+            sizes,
+            leaves,
+            fsdp,
+            batch,
+            data_axes,
+            per_example,
+            once_a_step,
+            experts,
         )
     # The step's own inputs and outputs hold all micro-batches.
     for node in (*flow.nodes[: len(leaves)], *outputs.values()) if has_time else ():
         splits[node] = without_axis(splits[node], TIME)
+    for position in small_results(graph, carried) if request.spans_processes else ():
+        splits[outputs[position]] = ((),) * len(splits[outputs[position]])
 
     def layout_of(splits: Splits) -> Layout:
         layout = lay_out(
@@ -181,6 +225,10 @@ def place(
         batch,
         weights,
         settled,
-        list(dict.fromkeys(sharding.notes)) if sharding else [],
-        given,
+        list(dict.fromkeys([*spreader.notes, *(sharding.notes if sharding else ())])),
+        kept | spreader.annotations.constraints,
+        {
+            choice.axes: {leaves[index].name: dim for index, dim in choice.dims.items()}
+            for choice in spreader.tensor_choices
+        },
     )

@@ -8,6 +8,7 @@ slicing a whole value is free. Sweeps alternate until nothing changes.
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from autoshard.ir.graph import Value
 from autoshard.ir.placement import AxisSizes, Constraint
@@ -19,9 +20,27 @@ from autoshard.rules.rule import Rule, Split
 
 Splits = dict[Node, Split]
 Constraints = Mapping[Node, Constraint]
+Arriving = Sequence[tuple[int, int]]
+"""The operands of a node that come split, each with its dimension."""
 
 _EVERY_DIM = -1
 """Sets of dimensions are bit masks."""
+
+
+@dataclass
+class Guide:
+    """What a strategy settles about an axis before it spreads.
+
+    Attributes:
+        factors: The factor that the axis splits at a node, or None if the node runs whole.
+        seen_as: The dimension that a value's users take it to be split on, or None for whole,
+            whichever way it is made.
+        sliced_late: Values that are not made split on this dimension for a user's sake.
+    """
+
+    factors: dict[Node, int | None] = field(default_factory=dict)
+    seen_as: dict[Value, int | None] = field(default_factory=dict)
+    sliced_late: dict[Value, int] = field(default_factory=dict)
 
 
 def initial_splits(flow: Flow, constraints: Constraints) -> Splits:
@@ -62,9 +81,23 @@ class AxisPropagation:
         self._decided: set[Node] = set()
         self._wanted: dict[Value, int] = {}
         self._blocked: dict[Value, int] = {}
+        self._needed_whole: set[Value] = set()
         self._partial: list[Value] = []
         self._follows_batch = self._follows_storage = False
+        self._guide: Guide | None = None
         self.split_dim: dict[Value, int] = {}
+
+    def follow(self, guide: Guide) -> None:
+        """Goes before any spreading. Annotations win over it."""
+        self._guide = guide
+        self._blocked.update((value, 1 << dim) for value, dim in guide.sliced_late.items())
+        for node, factor in guide.factors.items():
+            if (options := self._options.get(node)) is None:
+                continue
+            if options.fixed is not None:
+                self._decide(node, options.fixed)
+            elif factor is None or factor in options.splits:
+                self._decide(node, factor)
 
     def spread_batch(self, batch: Collection[Node], noise: Collection[Node]) -> None:
         """Goes first, so that weights stored on this axis come to the examples, not the reverse."""
@@ -89,7 +122,7 @@ class AxisPropagation:
 
     def _spread(self, seeds: Sequence[Node]) -> None:
         for node in seeds:
-            if (fixed := self._options[node].fixed) is not None:
+            if (fixed := self._options[node].fixed) is not None and node not in self._decided:
                 self._decide(node, fixed)
         while True:
             count = len(self._decided)
@@ -109,11 +142,15 @@ class AxisPropagation:
         for value, dim in zip(node.operands, options.operand_dims[factor], strict=True):
             if dim is None:
                 blocked[value] = _EVERY_DIM
+                self._needed_whole.add(value)
             else:
                 self._wanted[value] = dim
                 blocked[value] = blocked.get(value, 0) | ~(1 << dim)
         for value, dim in zip(node.results, options.result_dims[factor], strict=True):
-            if dim is None:
+            if self._guide and value in self._guide.seen_as:
+                if (seen := self._guide.seen_as[value]) is not None:
+                    self.split_dim[value] = seen
+            elif dim is None:
                 self._partial.append(value)
             else:
                 self.split_dim[value] = dim
@@ -132,26 +169,39 @@ class AxisPropagation:
                 continue
             options = self._options[node]
             factors = {options.operand_factors[i][dim] for i, dim in arriving}
-            candidates = sorted(factor for factor in factors if factor is not None)
             if options.fixed is not None:
                 self._decide(node, options.fixed)
-            elif len(candidates) > 1:
-                self._decide(node, min(candidates, key=lambda f: self._traffic(node, f, arriving)))
-            elif candidates:
-                self._decide(node, candidates[0])
-            elif self._follows_batch and node.kind is not Kind.LINK:
-                self._regain_batch(node, arriving[0][1])
             else:
-                self._decide(node, None)
+                self._follow(node, arriving, sorted(f for f in factors if f is not None))
 
-    def _traffic(self, node: Node, factor: int, arriving: list[tuple[int, int]]) -> float:
-        """Relative bytes sent if `node` splits `factor`."""
+    def _follow(self, node: Node, arriving: Arriving, candidates: Sequence[int]) -> None:
+        """Decides a node from the factors that its split operands could keep."""
+        if len(candidates) > 1:
+            self._decide(node, min(candidates, key=lambda f: self._traffic(node, f, arriving)))
+        elif candidates:
+            self._decide(node, candidates[0])
+        elif self._follows_batch and node.kind is not Kind.LINK:
+            self._regain_batch(node, arriving[0][1])
+        else:
+            self._decide(node, None)
+
+    def _traffic(self, node: Node, factor: int | None, arriving: Arriving) -> float:
+        """Relative bytes sent if `node` splits `factor`, or runs whole."""
         options, sent = self._options[node], 0.0
         for i, dim in arriving:
-            if (needed := options.operand_dims[factor][i]) != dim:
+            needed = None if factor is None else options.operand_dims[factor][i]
+            if needed != dim and not self._is_moved_anyway(node.operands[i], needed):
                 sent += node.operands[i].nbytes / (1 if needed is None else self._devices)
+        if factor is None:
+            return sent
         summed = zip(node.results, options.result_dims[factor], strict=True)
         return sent + sum(2 * value.nbytes for value, dim in summed if dim is None)
+
+    def _is_moved_anyway(self, value: Value, dim: int | None) -> bool:
+        """A guide decides the layers first, so the moves that they need are known."""
+        if self._guide is None:
+            return False
+        return value in self._needed_whole if dim is None else self._wanted.get(value) == dim
 
     def _regain_batch(self, node: Node, lost: int) -> None:
         """After an operation on all rows at once, keeps what follows from running replicated."""
@@ -245,6 +295,8 @@ def propagate(
     batch_axes: Sequence[str],
     sizes: AxisSizes,
     storage_axes: Collection[str] = (),
+    guides: Mapping[str, Guide] | None = None,
+    skipped: Collection[str] = (),
 ) -> Splits:
     """Each node's split. Batch axes go first; on `storage_axes`, only the batch spreads."""
     splits = initial_splits(flow, constraints)
@@ -253,10 +305,12 @@ def propagate(
     named = {
         axis for constraint in constraints.values() for axes in constraint.dims for axis in axes
     }
-    for axis in sorted(named, key=lambda axis: (axis not in batch_axes, order.index(axis))):
+    for axis in sorted(named - {*skipped}, key=lambda a: (a not in batch_axes, order.index(a))):
         # An annotation speaks of the mesh, not of time. Only a shard_map's shapes are fixed.
         limits = {n: c for n, c in constraints.items() if axis != TIME or (n.op and n.op.regions)}
         propagation = AxisPropagation(flow, splits, limits, axis, order, sizes)
+        if guides and axis in guides:
+            propagation.follow(guides[axis])
         if axis in batch_axes:
             propagation.spread_batch(batch, noise)
         if axis not in storage_axes:

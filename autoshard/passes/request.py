@@ -9,7 +9,16 @@ from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.placement import Axes, AxisSizes, Placement
 from autoshard.passes.find_batch import Selectors
-from autoshard.strategies import FSDP, DataParallel, Microbatch, Pipeline, Strategy
+from autoshard.strategies import (
+    FSDP,
+    ContextParallel,
+    DataParallel,
+    ExpertParallel,
+    Microbatch,
+    Pipeline,
+    Strategy,
+    TensorParallel,
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class Request:
     stored: Callable[[Leaf, Shape], Placement | None]
     stage_of: Callable[[Leaf], int | None]
     inherited: Sequence[Strategy] = ()
+    spans_processes: bool = False
 
     @property
     def pipeline(self) -> Pipeline | None:
@@ -60,20 +70,53 @@ class Request:
 
     @property
     def has_batch(self) -> bool:
-        return bool(self.batch_axes or self.pipeline or self.microbatch) or self.batch is not None
+        return bool(self.data_axes or self.pipeline or self.microbatch) or self.batch is not None
 
     @property
     def fsdp(self) -> FSDP | None:
         return next((s for s in (*self.strategies, *self.inherited) if isinstance(s, FSDP)), None)
 
     @property
+    def context(self) -> ContextParallel | None:
+        return next((s for s in self.strategies if isinstance(s, ContextParallel)), None)
+
+    @property
+    def context_axes(self) -> Axes:
+        return self.context.axes if self.context else ()
+
+    @property
+    def expert_axes(self) -> Axes:
+        wishes = (*self.strategies, *self.inherited)
+        return next((s.axes for s in wishes if isinstance(s, ExpertParallel)), ())
+
+    @property
+    def unnamed_tensor(self) -> list[TensorParallel]:
+        wishes = (*self.strategies, *self.inherited)
+        return [s for s in wishes if isinstance(s, TensorParallel) and not s.has_names]
+
+    @property
+    def sequence_axes(self) -> Axes:
+        """The tensor axes that split tokens between layers."""
+        tensor = [s for s in (*self.strategies, *self.inherited) if isinstance(s, TensorParallel)]
+        return tuple(dict.fromkeys(axis for s in tensor if s.sequence for axis in s.axes))
+
+    @property
     def batch_axes(self) -> Axes:
-        """Replicas first, so that the order of the strategies does not matter."""
-        kinds = DataParallel, FSDP
-        return tuple(
+        """The axes on the batch's rows, in an order that does not depend on the strategies'.
+
+        Replicas come first. Experts' axes come last, as only minor axes can leave a dimension.
+        """
+        axes = dict.fromkeys(
             axis
-            for kind in kinds
+            for kind in (ExpertParallel, DataParallel, FSDP)
             for s in self.strategies
             if isinstance(s, kind)
             for axis in s.axes
+            if axis not in self.context_axes
         )
+        return tuple(sorted(axes, key=self.expert_axes.__contains__))
+
+    @property
+    def data_axes(self) -> Axes:
+        """All axes that split the batch, by rows or along the sequence."""
+        return (*self.batch_axes, *self.context_axes)

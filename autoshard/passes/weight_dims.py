@@ -101,8 +101,10 @@ class WeightDims:
         factors = {dim: factor for dim, factor in met.items() if factor is not None}
         is_table = _looks_up(node, index) or self._is_one_hot(node.operands[other])
         shared = {factor for factors in rule.operands[other] for factor in factors}
-        inputs = [dim for dim, factor in factors.items() if factor in rule.reductions]
-        outputs = [dim for dim, f in factors.items() if f not in shared and dim not in inputs]
+        summed = [dim for dim, factor in factors.items() if factor in rule.reductions]
+        # A ragged product sums over its groups too, but they are no features.
+        inputs = [dim for dim in summed if factors[dim] in shared or _looks_up(node, index)]
+        outputs = [dim for dim, f in factors.items() if f not in shared and dim not in summed]
         if node.op is not None and node.op.origin.phase is Phase.BACKWARD:
             # The forward product was dead, and this one maps outputs back to inputs.
             return outputs if style == "row" else inputs

@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-
 from autoshard.ir.graph import Op
 from autoshard.rules.registry import rule_for
 from autoshard.rules.rule import LocalView, Rule, rule_from_labels
@@ -12,7 +10,7 @@ from autoshard.rules.rule import LocalView, Rule, rule_from_labels
 BILINEAR = ((0,), (1,))
 
 
-def _dot_labels(
+def dot_labels(
     op: Op, numbers: Any, groups: Sequence[int] = ()
 ) -> tuple[list[Hashable], list[Hashable], list[Hashable], dict[Hashable, str]]:
     """Labels of both operands and the result, and the summed ones. `groups` stay whole."""
@@ -32,36 +30,8 @@ def _dot_labels(
 
 @rule_for("dot_general")
 def _dot(op: Op) -> Rule:
-    lhs, rhs, result, summed = _dot_labels(op, op.params["dimension_numbers"])
+    lhs, rhs, result, summed = dot_labels(op, op.params["dimension_numbers"])
     return rule_from_labels(op, [lhs, rhs], [result], reduce=summed, linear=BILINEAR)
-
-
-@rule_for("ragged_dot_general")
-def _ragged_dot(op: Op) -> Rule:
-    """When the ragged dimension is split, each device clips the groups to its own rows."""
-    numbers = op.params["ragged_dot_dimension_numbers"]
-    (ragged,) = numbers.lhs_ragged_dimensions
-    (contracting, _), (batch, _) = numbers.dot_dimension_numbers
-    lhs, rhs, result, summed = _dot_labels(
-        op, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions
-    )
-    if ragged in contracting:
-        result = [None, *result]
-    *leading, _ = op.inputs[2].shape
-    free = [dim for dim in range(len(lhs)) if dim not in (*batch, *contracting)]
-    outer = (
-        batch if ragged in batch else [*batch, *(contracting if ragged in contracting else free)]
-    )
-    group_sizes = [*(lhs[dim] for dim in outer[: len(leading)]), None]
-
-    def local(view: LocalView, x: Any, y: Any, counts: Any) -> Any:
-        if view.operands[0].dims[ragged]:
-            ends = jnp.cumsum(counts, axis=-1, dtype=jnp.int32) - view.operand_offset(0, ragged)
-            ends = jnp.clip(ends, 0, x.shape[ragged])
-            counts = jnp.diff(ends, axis=-1, prepend=0).astype(counts.dtype)
-        return view.bind(x, y, counts)
-
-    return rule_from_labels(op, [lhs, rhs, group_sizes], [result], reduce=summed, local=local)
 
 
 @rule_for("conv_general_dilated")

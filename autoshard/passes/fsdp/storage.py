@@ -6,7 +6,7 @@ split just as at stage 3, but the parameters themselves end up whole.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax.numpy as jnp
@@ -75,10 +75,14 @@ class _StateSharder:
         sizes: AxisSizes,
         leaves: Sequence[Leaf],
         fsdp: FSDP,
+        batch_axes: Axes,
+        experts: Mapping[str, Collection[int]],
     ) -> None:
         self._flow, self._splits, self._constraints = flow, splits, constraints
         self._sizes, self._leaves, self._fsdp = sizes, leaves, fsdp
-        self._axes = tuple(axis for axis in fsdp.axes if sizes[axis] > 1)
+        self._experts = experts
+        axes = [axis for axis in fsdp.axes if sizes[axis] > 1]
+        self._axes = tuple(sorted(axes, key=batch_axes.index) if {*axes} <= {*batch_axes} else axes)
         self._sharding = Sharding(fsdp, self._axes)
 
     def _value(self, index: int) -> Value:
@@ -88,27 +92,35 @@ class _StateSharder:
         node = self._flow.nodes[index]
         return node.rule.placements(self._splits[node])[1][0]
 
+    def _axes_for(self, index: int) -> Axes:
+        """Experts are split over their own axes already, and never gathered over those."""
+        return tuple(axis for axis in self._axes if index not in self._experts.get(axis, ()))
+
     def _is_stored_split(self, index: int) -> bool:
-        return not set(self._axes).isdisjoint(self._placement(index).axes)
+        return not set(self._axes_for(index)).isdisjoint(self._placement(index).axes)
 
     def _pin(self, index: int, dim: int) -> None:
         node = self._flow.nodes[index]
         (factor,) = node.rule.results[0][dim]
         self._splits[node] = tuple(
-            self._axes if f == factor else axes for f, axes in enumerate(self._splits[node])
+            self._axes_for(index) if f == factor else axes
+            for f, axes in enumerate(self._splits[node])
         )
 
     def _choose_dim(self, index: int, path: Collection[Node]) -> int | None:
         """The first free dimension that divides, since leading ones gather without a copy."""
         constraint = self._constraints.get(self._flow.nodes[index])
-        if self._is_stored_split(index) or (
-            constraint and constraint.replicated.intersection(self._axes)
+        own = self._axes_for(index)
+        if (
+            not own
+            or self._is_stored_split(index)
+            or (constraint and constraint.replicated.intersection(own))
         ):
             return None
         value, taken, parts = (
             self._value(index),
             self._placement(index).dims,
-            group_size(self._axes, self._sizes),
+            group_size(own, self._sizes),
         )
         usable = surviving_dims(self._flow, value, path)
         dims = [d for d in usable if not taken[d] and value.shape[d] % parts == 0]
@@ -120,7 +132,7 @@ class _StateSharder:
                 if all(taken[d] for d in usable) and any(taken)
                 else f"no free dimension of {value.shape} divides by {parts}"
             )
-            name, axes = self._leaves[index].name, "*".join(self._axes)
+            name, axes = self._leaves[index].name, "*".join(own)
             self._sharding.notes.append(f"{name} stays replicated over {axes}: {cause}")
         return None
 
@@ -203,14 +215,14 @@ class _StateSharder:
                 found = True
         return found
 
-    def run(self, batch: Collection[int], batch_axes: Axes, once_a_step: bool) -> Sharding:
+    def run(
+        self,
+        batch: Collection[int],
+        batch_axes: Axes,
+        per_example: Collection[Node],
+        once_a_step: bool,
+    ) -> Sharding:
         flow, sharding = self._flow, self._sharding
-        per_example = {
-            node
-            for node in flow.nodes
-            if node.kind is Kind.OP
-            and any(axis in batch_axes for axes in self._splits[node] for axis in axes)
-        }
         serving = sharding.serving = nodes_serving(flow, per_example)
         parameters = find_parameters(flow, self._leaves, serving, batch)
         paths = {index: list(shard_path(flow, self._value(index))) for index in parameters}
@@ -273,14 +285,16 @@ def shard_state(
     fsdp: FSDP,
     batch: Collection[int],
     batch_axes: Axes,
+    per_example: Collection[Node],
     once_a_step: bool,
+    experts: Mapping[str, Collection[int]],
 ) -> tuple[Splits, Sharding]:
     """The splits with FSDP's axes on parameters, their updates and optimizer state.
 
     Args:
         once_a_step: Whether weights and gradients stay whole through all micro-batches.
+        experts: For each expert axis, the inputs that it splits.
     """
     splits = dict(splits)
-    return splits, _StateSharder(flow, splits, constraints, sizes, leaves, fsdp).run(
-        batch, batch_axes, once_a_step
-    )
+    sharder = _StateSharder(flow, splits, constraints, sizes, leaves, fsdp, batch_axes, experts)
+    return splits, sharder.run(batch, batch_axes, per_example, once_a_step)
