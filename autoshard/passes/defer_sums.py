@@ -10,6 +10,8 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
+import jax.numpy as jnp
+
 from autoshard.ir.graph import Value
 from autoshard.ir.placement import AxisSizes
 from autoshard.ir.time_axis import TIME
@@ -54,7 +56,7 @@ class _AxisSums:
         if len(uses) != 1:
             return None
         node, index = uses[0]
-        if not any(index in group for group in node.rule.linear):
+        if not any(index in group for group in self._linear(node)):
             return None
         result, name = node.results[0], node.op.name if node.op else ""
         joined = node.operands if name in ("concatenate", "stack") else [value]
@@ -70,9 +72,20 @@ class _AxisSums:
             return None
         return node, index
 
-    @staticmethod
-    def _group(node: Node, index: int) -> tuple[int, ...]:
-        return next(group for group in node.rule.linear if index in group)
+    def _linear(self, node: Node) -> tuple[tuple[int, ...], ...]:
+        """A sum over time can't finish inside a loop, so there each term is rounded instead.
+
+        That is the gradient of a float32 weight that a scanned layer casts to 16 bits.
+        """
+        is_cast = node.op is not None and node.op.name == "convert_element_type"
+        if is_cast and self._axis == TIME and node.in_region:
+            dtypes = [value.dtype for value in (*node.operands, *node.results)]
+            if all(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1 for dtype in dtypes):
+                return ((0,),)
+        return node.rule.linear
+
+    def _group(self, node: Node, index: int) -> tuple[int, ...]:
+        return next(group for group in self._linear(node) if index in group)
 
     def _accumulation(self, carry: Node) -> list[tuple[Node, int]] | None:
         """The chain from a carry's input to its output, if the loop only adds to it."""
