@@ -5,11 +5,14 @@ from autoshard.capture.primitives import local_map, reshard
 from autoshard.config import load_config
 from autoshard.errors import CouplingError, ShardingError
 from autoshard.mesh import make_mesh, simulate
+from autoshard.planner.calibration import calibrate
 from autoshard.planner.hardware import Hardware
 from autoshard.planner.virtual import virtual_devices
 from autoshard.report.plan import Plan
 from autoshard.rules.custom import register_rule
+from autoshard.runtime.checkpoint import restore, save
 from autoshard.runtime.cluster import initialize
+from autoshard.runtime.local_batch import local_batch
 from autoshard.strategies import (
     FSDP,
     DataParallel,
@@ -37,13 +40,17 @@ __all__ = [
     "ShardingError",
     "SplitPoint",
     "TensorParallel",
+    "calibrate",
     "initialize",
     "load_config",
+    "local_batch",
     "local_map",
     "make_mesh",
     "parallelize",
     "register_rule",
     "reshard",
+    "restore",
+    "save",
     "simulate",
     "virtual_devices",
 ]

@@ -18,13 +18,16 @@ from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.placement import Placement, group_size
 from autoshard.lowering.program import LOWERINGS
-from autoshard.mesh import refuse_virtual
+from autoshard.mesh import is_virtual, refuse_virtual
 from autoshard.passes.check_strategies import check_strategies
 from autoshard.passes.compile import partition_step
 from autoshard.passes.pipeline.options import chunks_for_each_stage
+from autoshard.passes.readable import without_carried_batch
 from autoshard.passes.request import Request, Target
 from autoshard.planner.hardware import Hardware, as_hardware
 from autoshard.report.plan import Plan
+from autoshard.runtime.agreement import Agreement
+from autoshard.runtime.buffers import process_count
 from autoshard.runtime.executable import Executable, unchanged_state
 from autoshard.runtime.initialise import initialise
 from autoshard.runtime.storage import Storage
@@ -70,6 +73,7 @@ class ParallelStep:
         self._flattened = FlatteningCache()
         self._executables: dict[Hashable, Executable] = {}
         self._storage = Storage()
+        self._agreement = functools.cache(self._make_agreement)
         self._bound: tuple[Any, ...] = ()
 
     def __get__(self, instance: Any, owner: type | None = None) -> "ParallelStep":
@@ -82,14 +86,24 @@ class ParallelStep:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         refuse_virtual(self._settings.mesh)
-        arguments, executable = self._prepare(args, kwargs)
         is_tracing = compat.is_tracing()
+        prepare = self._prepare if is_tracing else self._prepare_together
+        arguments, executable = prepare(args, kwargs)
         outputs = (executable.inline if is_tracing else executable.run)(arguments.leaves)
         return executable.captured.result.deliver(outputs, arguments, is_tracing)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call with these real or abstract arguments will do. Nothing is compiled or run."""
         return self._prepare(args, kwargs)[1].plan
+
+    def data_shard(self) -> tuple[int, int]:
+        """`(index, count)`: this process loads part `index` of `count` for `local_batch`.
+
+        Processes that work on the same rows, as a pipeline's stages do, get the same index.
+        """
+        if (agreement := self._agreement()) is None:
+            return 0, 1
+        return agreement.shards.of_process[jax.process_index()], agreement.shards.count
 
     def init(
         self, make_state: Callable[[], Sequence[Any]], /, *rest: Any, **kwargs: Any
@@ -108,7 +122,7 @@ class ParallelStep:
             )
 
         def plan_step(state: tuple[Any, ...]) -> tuple[Arguments, Executable]:
-            return self._prepare((*state, *rest), kwargs)
+            return self._prepare_together((*state, *rest), kwargs, will_run=False)
 
         def static_among(count: int) -> set[int]:
             skipped = len(self._bound)
@@ -116,12 +130,38 @@ class ParallelStep:
                 position - skipped for position in self._static.among(skipped + count + len(rest))
             }
 
-        return initialise(make_state, plan_step, static_among, self._settings.mesh)
+        agree_on = agreement.on_state if (agreement := self._agreement()) else None
+        return initialise(make_state, plan_step, static_among, self._settings.mesh, agree_on)
+
+    def _make_agreement(self) -> Agreement | None:
+        mesh = self._settings.mesh
+        if is_virtual(mesh.devices.flat[0]) or jax.process_count() == 1:
+            return None
+        request = self._request(())
+        count = request.microbatch.count if request.microbatch else None
+        count = request.pipeline.microbatches if request.pipeline else count
+        return Agreement(mesh, request.batch_axes, count or 1)
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return Arguments.of((*self._bound, *args), kwargs, self._static, self._flattened)
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Arguments, Executable]:
-        arguments = Arguments.of((*self._bound, *args), kwargs, self._static, self._flattened)
+        arguments = self._flatten(args, kwargs)
+        if agreement := self._agreement():
+            return agreement.assume(arguments, self._executable)
+        return arguments, self._executable(arguments)
+
+    def _prepare_together(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], will_run: bool = True
+    ) -> tuple[Arguments, Executable]:
+        if agreement := self._agreement():
+            flatten = functools.partial(self._flatten, args, kwargs)
+            return agreement.reach(flatten, self._executable, will_run=will_run)
+        return self._prepare(args, kwargs)
+
+    def _executable(self, arguments: Arguments) -> Executable:
         like = self._settings.like
         key = arguments.signature(), len(like._storage) if like else 0
         executable = self._executables.get(key)
@@ -132,7 +172,7 @@ class ParallelStep:
                 isinstance(constant, jax.core.Tracer) for constant in executable.captured.constants
             ):
                 self._executables[key] = executable
-        return arguments, executable
+        return executable
 
     def _stored(self, leaf: Leaf, shape: Shape) -> Placement | None:
         like = self._settings.like
@@ -177,20 +217,24 @@ class ParallelStep:
                 inherited.append(strategy)
         return inherited
 
+    def _request(self, names: Sequence[str]) -> Request:
+        return Request(
+            self._strategies(),
+            names,
+            self._settings.batch,
+            self._stored,
+            self._stage_of,
+            self._inherited(),
+            spans_processes=process_count(self._settings.mesh) > 1,
+        )
+
     def _build(self, arguments: Arguments) -> Executable:
         settings = self._settings
         places = [strategy for strategy in settings.strategies if isinstance(strategy, Place)]
         outputs = tuple(item for place in places for item in (place.outputs or {}).items())
         args, kwargs = arguments.dynamic
         names = self._parameters.names_in_call(len(args), kwargs)
-        request = Request(
-            self._strategies(),
-            names,
-            settings.batch,
-            self._stored,
-            self._stage_of,
-            self._inherited(),
-        )
+        request = self._request(names)
         if settings.lowering == "jit" and (request.pipeline or request.microbatch):
             raise ShardingError(
                 "Microbatch and Pipeline cut up the per-device program, so they need "
@@ -204,6 +248,7 @@ class ParallelStep:
             module_outputs=outputs,
             keeps_losses=request.pipeline is not None,
         )
+        captured = without_carried_batch(captured, request)
         positions = self._donate.among(len(args))
         donated = [
             index

@@ -105,8 +105,8 @@ def host(board: Scoreboard) -> None:
 
         return call
 
-    program._calls[:] = [
-        (compiled and timed(compiled), *rest) for compiled, *rest in program._calls
+    program.calls[:] = [
+        (timed(call) if isinstance(task, Run) else call, task) for call, task in program.calls
     ]
     run, total = program.run, [0.0]
 

@@ -11,6 +11,7 @@ from flax import linen
 from flax.nnx import graphlib
 
 from autoshard.capture import compat
+from autoshard.capture.local_rows import LocalRows
 from autoshard.capture.nnx_objects import FlatObjects, FlatteningCache, is_nnx
 from autoshard.errors import ShardingError, did_you_mean
 
@@ -83,7 +84,7 @@ class Selection:
 
 
 def _array_type(leaf: Any) -> ArrayType:
-    if isinstance(leaf, jax.ShapeDtypeStruct):
+    if isinstance(leaf, jax.ShapeDtypeStruct | LocalRows):
         return (
             leaf.shape,
             jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True),

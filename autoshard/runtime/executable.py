@@ -14,6 +14,8 @@ from autoshard.lowering.program import Program
 from autoshard.passes.compile import Partitioned
 from autoshard.report.plan import Plan
 from autoshard.report.reading import read_plan
+from autoshard.runtime.buffers import process_count
+from autoshard.runtime.pacing import note_call
 from autoshard.runtime.pipeline import PipelineProgram
 from autoshard.runtime.placing import place
 
@@ -41,7 +43,7 @@ class Executable:
     ) -> None:
         self._hardware = hardware
         self.captured, self.partitioned = captured, partitioned
-        self._mesh, self._lowering, self._template = mesh, lowering, Template.of(arguments)
+        self.mesh, self.lowering, self._template = mesh, lowering, Template.of(arguments)
         donated = frozenset(donated)
         self._unchanged = unchanged_state(captured, donated)
         self._returned = [i for i in range(len(captured.graph.outputs)) if i not in self._unchanged]
@@ -61,7 +63,7 @@ class Executable:
             if partitioned.staged
             else Program(partitioned, mesh, lowering, **signature)
         )
-        self._constants = captured.constants
+        self._constants, self._spans_processes = captured.constants, process_count(mesh) > 1
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -70,8 +72,8 @@ class Executable:
         return read_plan(
             self.captured,
             self.partitioned,
-            self._mesh,
-            self._lowering,
+            self.mesh,
+            self.lowering,
             hardware=self._hardware,
             donated=self._donated,
             returned=self._returned,
@@ -90,14 +92,20 @@ class Executable:
             outputs[position] = inputs[index]
         return outputs
 
+    def compile(self) -> None:
+        program = self.program
+        _ = program.calls if isinstance(program, PipelineProgram) else program.compiled
+
     def run(self, leaves: Sequence[Any]) -> list[Any]:
-        self.program.executables()  # What cannot compile must fail before anything is moved.
-        inputs = place(
-            [*leaves, *self._constants], self.program.input_shardings, self._names, self._donated
-        )
+        self.compile()  # What cannot compile must fail before anything is moved.
+        arrays, shardings = [*leaves, *self._constants], self.program.input_shardings
+        inputs = place(arrays, shardings, self._names, self._spans_processes, self._donated)
         self._constants = inputs[len(leaves) :]
         with jax.disable_jit(False):
-            return self._all_outputs(inputs, self.program.run(*inputs))
+            results = self.program.run(*inputs)
+        if self.program.platform == "cpu" and not self.partitioned.staged:
+            note_call(results)
+        return self._all_outputs(inputs, results)
 
     def inline(self, leaves: Sequence[Any]) -> list[Any]:
         """Runs the program inside the caller's trace.
@@ -119,7 +127,7 @@ class Executable:
 
             def of_moved(*changed: Any) -> list[Any]:
                 current = dict(enumerate(primals)) | dict(zip(moved, changed, strict=True))
-                if self._mesh.explicit_axes:
+                if self.mesh.explicit_axes:
                     return as_written(*current.values())
                 return as_written(
                     *jax.lax.with_sharding_constraint(list(current.values()), shardings)

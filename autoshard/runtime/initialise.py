@@ -15,6 +15,7 @@ from autoshard.ir.graph import Graph, without_dead_ops
 from autoshard.ir.placement import Constraint, Placement
 from autoshard.lowering.program import Program
 from autoshard.passes.compile import partition_initialiser
+from autoshard.runtime.buffers import assemble, process_count, takes_part
 from autoshard.runtime.executable import Executable
 from autoshard.runtime.placing import place
 
@@ -26,12 +27,14 @@ def initialise(
     plan_step: Planner,
     static_among: Callable[[int], set[int]],
     mesh: Mesh,
+    agree_on: Callable[[Captured], None] | None,
 ) -> tuple[Any, ...]:
     """Traces `make_state` once, so that the state has the very structure that was planned for.
 
     Args:
         plan_step: Plans the step for abstract state.
         static_among: The positions that the step takes as static, given the state's length.
+        agree_on: Compares the traced `make_state` with that of other processes.
     """
     if not callable(make_state):
         raise ShardingError(
@@ -69,6 +72,8 @@ def initialise(
         for value, weak in zip(captured.graph.outputs, captured.weak_outputs, strict=True)
     ]
     arguments, step = plan_step(state_of(stand_ins))
+    if agree_on:
+        agree_on(captured)
     planned = dict(zip(map(id, arguments.leaves), step.program.input_shardings, strict=False))
     by_mesh: dict[Any, dict[int, PartitionSpec]] = defaultdict(dict)
     for position, leaf in enumerate(stand_ins):
@@ -76,7 +81,10 @@ def initialise(
         by_mesh[sharding.mesh][position] = sharding.spec
     built: dict[int, Any] = {}
     for holder, specs in by_mesh.items():
-        built.update(zip(specs, _build(captured, holder, specs), strict=True))
+        if takes_part(holder):
+            built.update(zip(specs, _build(captured, holder, specs), strict=True))
+        else:
+            built |= {i: assemble(stand_ins[i], NamedSharding(holder, specs[i]), {}) for i in specs}
     return state_of([built[position] for position in range(len(stand_ins))])
 
 
@@ -104,4 +112,5 @@ def _build(captured: Captured, mesh: Mesh, specs: dict[int, PartitionSpec]) -> l
     )
     names = ["an array that make_state closes over"] * len(constants)
     with jax.disable_jit(False):
-        return program.run(*place(list(constants.values()), program.input_shardings, names))
+        arrays, spans_processes = list(constants.values()), process_count(mesh) > 1
+        return program.run(*place(arrays, program.input_shardings, names, spans_processes))

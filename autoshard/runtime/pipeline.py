@@ -1,11 +1,11 @@
 """Runs a pipelined step: each program on its stage's devices, without waiting for results."""
 
-import collections
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -13,13 +13,14 @@ from autoshard.capture.arguments import ArrayType
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Value
 from autoshard.ir.placement import Axes, Placement
-from autoshard.lowering.stage import compile_stage, stacked_sharding
+from autoshard.lowering.stage import compile_stage, stacked_type
 from autoshard.passes.compile import Partitioned
 from autoshard.passes.pipeline.programs import FINISH, StageProgram
 from autoshard.passes.pipeline.script import Run, Send, write_script
-
-_RUNS_AHEAD = 8
-"""Further ahead, XLA:CPU deadlocks, and elsewhere queued results would fill the memory."""
+from autoshard.runtime.buffers import assemble, buffers_of, process_count, takes_part
+from autoshard.runtime.moving import STAGE_MESHES, move
+from autoshard.runtime.pacing import RUNS_AHEAD, note_task
+from autoshard.runtime.transfers import make_transfer
 
 
 def stage_meshes(mesh: Mesh, axes: Axes) -> list[Mesh]:
@@ -32,19 +33,15 @@ def stage_meshes(mesh: Mesh, axes: Axes) -> list[Mesh]:
     return meshes
 
 
-def _assemble(
-    shape: Sequence[int], sharding: NamedSharding, holders: Sequence[jax.Array]
-) -> jax.Array:
-    """An array made of other arrays' buffers, with no copy."""
-    buffers = {shard.device: shard.data for array in holders for shard in array.addressable_shards}
-    devices = sharding.addressable_devices_indices_map(tuple(shape))
-    return jax.make_array_from_single_device_arrays(
-        tuple(shape), sharding, [buffers[d] for d in devices]
-    )
+def _typed(value: Value, weak: bool, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(value.shape, value.dtype, weak_type=weak, sharding=sharding)
 
 
 class PipelineProgram:
-    """Stands in for `lowering.program.Program` when the step has stages."""
+    """Stands in for `lowering.program.Program` when the step has stages.
+
+    Across processes, scalars and small results lie on the whole mesh, so that all can read them.
+    """
 
     def __init__(
         self,
@@ -58,12 +55,15 @@ class PipelineProgram:
     ) -> None:
         staged = partitioned.staged
         assert staged is not None
-        self._staged, self._returned, self._input_types = staged, returned, input_types
-        self._meshes, self.script = stage_meshes(mesh, staged.axes), write_script(staged)
+        self._staged, self._returned, self._mesh = staged, returned, mesh
+        spans_processes = process_count(mesh) > 1
+        self._meshes = stage_meshes(mesh, staged.axes)
+        STAGE_MESHES.update(self._meshes if spans_processes else ())
+        self.script = write_script(staged, spans_processes)
         self.platform: str = mesh.devices.flat[0].platform
-        inputs, outputs = staged.stacked.inputs, staged.stacked.outputs
+        inputs, outputs, whole = staged.stacked.inputs, staged.stacked.outputs, partitioned.whole
         placements, output_placements = partitioned.input_placements, partitioned.output_placements
-        sharding_on = functools.cache(
+        self._sharding_on = functools.cache(
             lambda stage, placement: NamedSharding(self._meshes[stage], placement.spec)
         )
 
@@ -71,11 +71,11 @@ class PipelineProgram:
             parts: Sequence[int], stages: Sequence[int], placements: Sequence[Placement]
         ) -> NamedSharding:
             placement = placements[parts[0]]
-            if len(parts) == 1:
-                return sharding_on(stages[parts[0]], placement)
-            return NamedSharding(
-                mesh, placement.with_dim(0, (*staged.axes, *placement.dims[0])).spec
-            )
+            if len(parts) > 1:
+                placement = placement.with_dim(0, (*staged.axes, *placement.dims[0]))
+            elif placement.dims or not spans_processes:
+                return self._sharding_on(stages[parts[0]], placement)
+            return NamedSharding(mesh, placement.spec)
 
         self.input_shardings = [
             sharding(parts, staged.input_stages, placements) for parts in inputs
@@ -84,20 +84,19 @@ class PipelineProgram:
             sharding(parts, staged.output_stages, output_placements) for parts in outputs
         ]
         self._results = {
-            part: (sharding_on(staged.output_stages[part], output_placements[part]), weak)
+            part: (whole.outputs[part], weak, output_placements[part])
             for parts, weak in zip(outputs, weak_outputs, strict=False)
             for part in parts
         }
         self._given = {
-            staged.inputs[part]: (
-                partitioned.whole.inputs[part],
-                weak,
-                functools.partial(sharding_on, placement=placements[part]),
-            )
+            staged.inputs[part]: (whole.inputs[part], weak, placements[part])
             for parts, (_, _, weak) in zip(inputs, input_types, strict=True)
             for part in parts
         }
         self._donated = {staged.inputs[part] for index in donated for part in inputs[index]}
+
+    def _on(self, stage: int, value: Value, weak: bool, placement: Placement) -> Any:
+        return _typed(value, weak, self._sharding_on(stage, placement))
 
     def _donations(self, program: StageProgram) -> set[Value]:
         """Accumulators, and donated state in the update that replaces it and reads it last."""
@@ -111,84 +110,89 @@ class PipelineProgram:
         } & self._donated
 
     def _compile(self, program: StageProgram) -> jax.stages.Compiled:
-        given = {
-            value: jax.ShapeDtypeStruct(
-                whole.shape, whole.dtype, weak_type=weak, sharding=sharding_on(program.stage)
-            )
-            for value in program.graph.inputs
-            if value in self._given
-            for whole, weak, sharding_on in [self._given[value]]
-        }
-        results = [self._results[position] for position in program.results]
-        return compile_stage(
-            program, self._meshes[program.stage], given, results, self._donations(program)
-        )
+        stage, inputs = program.stage, program.graph.inputs
+        given = {v: self._on(stage, *self._given[v]) for v in inputs if v in self._given}
+        types = (self._on(stage, *self._results[position]) for position in program.results)
+        results = [(typed.sharding, typed.weak_type) for typed in types]
+        return compile_stage(program, self._meshes[stage], given, results, self._donations(program))
 
     @functools.cached_property
     def compiled(self) -> dict[StageProgram, jax.stages.Compiled]:
-        return {program: self._compile(program) for program in self._staged.programs}
+        """The programs of the stages in which this process has devices."""
+        own = (p for p in self._staged.programs if takes_part(self._meshes[p.stage]))
+        return {program: self._compile(program) for program in own}
 
     def executables(self) -> list[jax.stages.Compiled]:
         return list(self.compiled.values())
 
+    def _sent_types(self, send: Send) -> tuple[jax.ShapeDtypeStruct, ...]:
+        if send.results:
+            return tuple(self._on(send.target, *self._results[i]) for i in send.results)
+        if send.sender is None:
+            return tuple(self._on(send.target, *self._given[value]) for value in send.values)
+        return tuple(stacked_type(value, self._meshes[send.target]) for value in send.values)
+
     @functools.cached_property
-    def _calls(self) -> list[tuple[Any, Any, list[int], list[int], list[int]]]:
-        """For each step of the script: its program and index, or None and its target shardings."""
+    def calls(self) -> list[tuple[Callable[..., list[Any]] | None, Run | Send]]:
+        """What this process does at each step of the script: it returns the writes and a token."""
+        meshes, transfer = self._meshes, functools.cache(make_transfer)
 
         @functools.cache
         def index(stage: int, microbatch: int) -> jax.Array:
-            return jax.device_put(
-                np.int32(microbatch), NamedSharding(self._meshes[stage], PartitionSpec())
-            )
+            return move(np.int32(microbatch), NamedSharding(meshes[stage], PartitionSpec()))
 
-        def call(step: Run | Send) -> tuple[Any, Any]:
-            if isinstance(step, Run):
-                return self.compiled[step.program], index(step.program.stage, step.microbatch)
-            stacked = stacked_sharding(self._meshes[step.target])
-            return None, [
-                stacked if step.sender else self._given[v][2](step.target) for v in step.values
-            ]
+        def call(step: Run | Send) -> Callable[..., list[Any]] | None:
+            if isinstance(step, Send):
+                source, target = meshes[step.source], meshes[step.target]
+                is_party = takes_part(source) or takes_part(target)
+                return transfer(source, target, self._sent_types(step)) if is_party else None
+            if (compiled := self.compiled.get(step.program)) is None:
+                return None
+            return functools.partial(compiled, index(step.program.stage, step.microbatch))
 
-        return [(*call(step), step.reads, step.writes, step.frees) for step in self.script.steps]
+        return [(call(step), step) for step in self.script.steps]
 
-    def _parts(self, array: Any, parts: Sequence[int]) -> list[Any]:
-        if len(parts) == 1:
-            return [array]
-        given = (self._given[self._staged.inputs[part]] for part in parts)
-        return [
-            _assemble(whole.shape, on(stage), [array]) for stage, (whole, _, on) in enumerate(given)
-        ]
+    def _part(self, array: jax.Array, part: int) -> jax.Array | None:
+        """What the stage that keeps it has of an input."""
+        stage = self._staged.input_stages[part]
+        if not takes_part(self._meshes[stage]):
+            return None
+        if array.sharding.num_devices < self._mesh.size:
+            return array
+        typed = self._on(stage, *self._given[self._staged.inputs[part]])
+        return assemble(typed, typed.sharding, buffers_of(array))
+
+    def _output(self, position: int, slots: Sequence[jax.Array | None]) -> jax.Array:
+        parts, sharding = self._staged.stacked.outputs[position], self._output_shardings[position]
+        held = [[slots[slot] for slot in self.script.outputs[part]] for part in parts]
+        if len(parts) == len(held[0]) == 1 and (only := held[0][0]) is not None:
+            return only
+        buffers = [buffers_of(*(x for x in copies if x is not None)) for copies in held]
+        value, weak, placement = self._results[parts[0]]
+        if all(len(copies) > 1 for copies in held):
+            typed = _typed(value, weak, NamedSharding(self._mesh, placement.spec))
+            first, *others = (assemble(typed, typed.sharding, own) for own in buffers)
+            return jnp.concatenate([first, *others]) if others else first
+        stages = (self._meshes[self._staged.output_stages[part]] for part in parts)
+        own = {d: b[d] for b, on in zip(buffers, stages, strict=True) for d in on.local_devices}
+        shape = (len(parts) * value.shape[0], *value.shape[1:]) if parts[1:] else value.shape
+        return assemble(_typed(Value(shape, value.dtype), weak, sharding), sharding, own)
 
     def run(self, *inputs: Any) -> list[Any]:
-        stacked, made = self._staged.stacked, self.script.outputs
-        slots = [
-            part
-            for array, parts in zip(inputs, stacked.inputs, strict=True)
-            for part in self._parts(array, parts)
-        ]
+        pairs = zip(inputs, self._staged.stacked.inputs, strict=True)
+        slots = [self._part(array, part) for array, parts in pairs for part in parts]
         slots += [None] * (self.script.slots - len(slots))
-        tokens: collections.deque[jax.Array] = collections.deque()
-        window = _RUNS_AHEAD * (1 if self.platform == "cpu" else len(self._meshes))
-        for compiled, extra, reads, writes, frees in self._calls:
-            if compiled is None:
-                results = jax.device_put([slots[slot] for slot in reads], extra)
-            else:
-                if len(tokens) >= window:
-                    tokens.popleft().block_until_ready()
-                results = compiled(extra, *[slots[slot] for slot in reads])
-                tokens.append(results.pop())
-            for slot, array in zip(writes, results, strict=True):
-                slots[slot] = array
-            for slot in frees:
+        window = RUNS_AHEAD * (1 if self.platform == "cpu" else len(self._meshes))
+        for call, step in self.calls:
+            if call is not None:
+                *results, token = call(*[slots[slot] for slot in step.reads])
+                for slot, array in zip(step.writes, results, strict=True):
+                    slots[slot] = array
+                if token is not None:
+                    note_task(token, window)
+            for slot in step.frees:
                 slots[slot] = None
-        outputs = []
-        for position in self._returned:
-            first, *others = arrays = [slots[made[part]] for part in stacked.outputs[position]]
-            shape = (len(arrays) * first.shape[0], *first.shape[1:]) if others else None
-            outputs.append(
-                _assemble(shape, self._output_shardings[position], arrays) if shape else first
-            )
-        return outputs
+        return [self._output(position, slots) for position in self._returned]
 
     def traceable(self, *args: Any) -> list[Any]:
         raise ShardingError(

@@ -8,6 +8,8 @@ import jax
 from jax.sharding import NamedSharding
 
 from autoshard.errors import ShardingError
+from autoshard.runtime.data_shards import GlobalRows
+from autoshard.runtime.moving import copy, move
 
 
 def _is_placed(x: Any, wanted: NamedSharding, name: str) -> bool:
@@ -32,6 +34,7 @@ def place(
     arrays: Sequence[Any],
     shardings: Sequence[NamedSharding],
     names: Sequence[str],
+    spans_processes: bool,
     donated: Collection[int] = (),
 ) -> list[Any]:
     """`arrays`, with those that lie elsewhere moved. Host arrays go straight to their shards."""
@@ -43,13 +46,23 @@ def place(
         and held != wanted
         and not _is_placed(x, wanted, names[i])
     ]
-    if moving:
-        _replace(placed, moving, [shardings[i] for i in moving])
+    together = []
+    for i in moving:
+        if isinstance(x := arrays[i], GlobalRows):
+            placed[i] = x.placed(shardings[i])
+        elif spans_processes:
+            placed[i] = move(x, shardings[i])
+        else:
+            together.append(i)
+    if together:
+        _replace(placed, together, [shardings[i] for i in together])
     # A moved array shares memory with its original, and one array may be passed twice.
     at_risk = {i for i in moving if i in donated and isinstance(arrays[i], jax.Array)}
     if donated and len(set(map(id, arrays))) < len(arrays):
         counts = Counter(map(id, arrays))
         at_risk.update(i for i in donated if counts[id(arrays[i])] > 1)
+    if spans_processes:
+        return [copy(x) if i in at_risk else x for i, x in enumerate(placed)] if at_risk else placed
     if at_risk:
         _replace(placed, sorted(at_risk), None, may_alias=False)
     return placed
@@ -57,5 +70,5 @@ def place(
 
 def _replace(arrays: list[Any], indices: Sequence[int], shardings: Any, **options: Any) -> None:
     copies = jax.device_put([arrays[i] for i in indices], shardings, **options)
-    for index, copy in zip(indices, copies, strict=True):
-        arrays[index] = copy
+    for index, array in zip(indices, copies, strict=True):
+        arrays[index] = array

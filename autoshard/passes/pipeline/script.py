@@ -1,10 +1,11 @@
 """One global list of runs and transfers for a pipelined step.
 
 The list depends on the plan alone, so that every process can walk the same one: transfers that
-are issued in different orders deadlock, or swap their data. A transfer comes right after the run
-that makes its values.
+are issued in different orders deadlock, or swap their data. A transfer between processes occupies
+both stages, so it comes when its values are ready: after all the runs that start earlier.
 """
 
+import heapq
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -12,14 +13,11 @@ from dataclasses import dataclass, field
 from autoshard.ir.graph import Value
 from autoshard.passes.pipeline.programs import (
     BETWEEN,
-    FINISH,
     FIRST_PASS,
-    SECOND_PASS,
-    SHARE,
-    START,
     StageProgram,
 )
 from autoshard.passes.pipeline.stages import Staged
+from autoshard.passes.readable import small_results
 
 
 @dataclass(eq=False)
@@ -35,7 +33,12 @@ class Run:
 
 @dataclass(eq=False)
 class Send:
-    """Copies `values` to the stage `target`. `sender` is None for the step's own inputs."""
+    """Copies `values` to the stage `target`.
+
+    Attributes:
+        sender: None for the step's own inputs.
+        results: If the values are outputs of the step, their positions.
+    """
 
     sender: StageProgram | None
     source: int
@@ -44,35 +47,50 @@ class Send:
     reads: list[int]
     writes: list[int]
     frees: list[int] = field(default_factory=list)
+    results: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Script:
-    """The step's inputs start in the first slots. `outputs` gives the slot of each one made."""
+    """The step's inputs start in the first slots.
+
+    Attributes:
+        outputs: The slots of each output that is made: one, or for a shared one, one a stage.
+    """
 
     steps: list[Run | Send]
     slots: int
-    outputs: dict[int, int]
+    outputs: dict[int, list[int]]
 
 
-def _in_order(staged: Staged) -> Iterator[tuple[StageProgram, int]]:
-    def once(*parts: int) -> list[tuple[StageProgram, int]]:
-        return [(program, 0) for program in staged.programs if program.part in parts]
+Moment = tuple[int, float]
+"""A part of the step, and a time in it."""
 
+
+def shared_outputs(staged: Staged, spans_processes: bool) -> set[int]:
+    """The outputs that all stages get, so that every process can read them."""
+    if not spans_processes:
+        return set()
+    graph = staged.stacked.graph
+    scalars = {position for position, value in enumerate(graph.outputs) if not value.shape}
+    return scalars | small_results(graph, staged.stacked.carried)
+
+
+def _in_order(staged: Staged) -> list[tuple[Moment, Moment, StageProgram, int]]:
+    """When each run starts and ends, with its program and micro-batch."""
+    is_coupled = any(program.part == BETWEEN for program in staged.programs)
     by_work = {program.work: program for program in staged.programs}
-    tasks = [(by_work[timed.task[:2]], timed.task.microbatch) for timed in staged.timeline]
-    yield from once(SHARE, START)
-    if between := once(BETWEEN):
-        tasks = [
-            *(t for t in tasks if t[0].part == FIRST_PASS),
-            *between,
-            *(t for t in tasks if t[0].part == SECOND_PASS),
-        ]
-    yield from tasks
-    yield from once(FINISH)
+    runs: list[tuple[Moment, Moment, StageProgram, int]] = [
+        ((p.part, -p.wave), (p.part, 1 - p.wave), p, 0) for p in staged.programs if p.work is None
+    ]
+    for task, start, end in staged.timeline:
+        program = by_work[task[:2]]
+        part = program.part if is_coupled else FIRST_PASS
+        runs.append(((part, start), (part, end), program, task.microbatch))
+    return sorted(runs, key=lambda run: run[0])
 
 
-def write_script(staged: Staged) -> Script:
+def write_script(staged: Staged, spans_processes: bool = False) -> Script:
     slots: dict[Hashable, int] = defaultdict(lambda: len(slots))
     homes = dict(zip(staged.inputs, staged.input_stages, strict=True))
     for value, stage in homes.items():
@@ -101,25 +119,39 @@ def write_script(staged: Staged) -> Script:
             )
             yield Send(sender, source, target, list(values), reads, writes)
 
+    def share(program: StageProgram) -> Iterator[Send]:
+        positions = sorted(shared.intersection(program.results))
+        values = [program.results[position] for position in positions]
+        reads = [outputs[position][0] for position in positions]
+        for target in range(staged.shape.stages) if positions else ():
+            if target != program.stage:
+                writes = [slots["output", position, target] for position in positions]
+                for position, number in zip(positions, writes, strict=True):
+                    outputs[position].append(number)
+                yield Send(program, program.stage, target, values, reads, writes, [], positions)
+
     starts = {
         after: before
         for program in staged.programs
         for before, after in program.accumulators.items()
     }
     steps: list[Run | Send] = list(sends(None, 0))
-    outputs: dict[int, int] = {}
-    for program, microbatch in _in_order(staged):
+    outputs: dict[int, list[int]] = {}
+    shared = shared_outputs(staged, spans_processes)
+    pending: list[tuple[Moment, int, list[Send]]] = []
+    for start, end, program, microbatch in _in_order(staged):
+        while pending and pending[0][0] <= start:
+            steps += heapq.heappop(pending)[2]
         reads = [
             slot(v, program.sources.get(v), program.stage, microbatch) for v in program.graph.inputs
         ]
         writes = [slot(value, program, program.stage, microbatch) for value in program.exports]
-        made = {position: slots["output", position] for position in program.results}
-        steps += [
-            Run(program, microbatch, reads, [*writes, *made.values()]),
-            *sends(program, microbatch),
-        ]
-        outputs |= made
+        made = [slots["output", position, program.stage] for position in program.results]
+        outputs |= {position: [n] for position, n in zip(program.results, made, strict=True)}
+        steps.append(Run(program, microbatch, reads, [*writes, *made]))
+        heapq.heappush(pending, (end, len(steps), [*sends(program, microbatch), *share(program)]))
+    steps += (send for _, _, due in sorted(pending) for send in due)
     last_uses = {number: step for step in steps for number in (*step.reads, *step.writes)}
-    for number in last_uses.keys() - outputs.values():
+    for number in set(last_uses).difference(*outputs.values()):
         last_uses[number].frees.append(number)
     return Script(steps, len(slots), outputs)

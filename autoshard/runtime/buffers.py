@@ -1,0 +1,47 @@
+"""Takes arrays apart into this process's buffers, and makes arrays of buffers, with no copy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from autoshard.capture import compat
+
+Buffers = Mapping[Any, jax.Array]
+"""One-device arrays, by device."""
+
+
+def is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def process_count(mesh: Mesh) -> int:
+    return len({device.process_index for device in mesh.devices.flat})
+
+
+def takes_part(mesh: Mesh) -> bool:
+    """Whether this process runs programs on `mesh`. Alone, it also compiles for others' devices."""
+    return jax.process_count() == 1 or bool(mesh.local_devices)
+
+
+def buffers_of(*arrays: jax.Array) -> dict[Any, jax.Array]:
+    return {shard.device: shard.data for array in arrays for shard in array.addressable_shards}
+
+
+def assemble(typed: Any, sharding: NamedSharding, buffers: Buffers) -> jax.Array:
+    """An array with the shape, dtype and weakness of `typed`. It ignores spare buffers."""
+    own = [buffers[device] for device in sharding.mesh.local_devices]
+    array = jax.make_array_from_single_device_arrays(typed.shape, sharding, own, dtype=typed.dtype)
+    if getattr(typed, "weak_type", False):
+        compat.mark_weak(array)
+    return array
+
+
+def zeros(shape: Sequence[int], dtype: Any, device: Any) -> jax.Array:
+    """A buffer for a device that must join a program to which it brings nothing."""
+    if not is_key(dtype):
+        return jax.device_put(np.zeros(shape, dtype), device)
+    data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
+    return jax.random.wrap_key_data(zeros(data.shape, data.dtype, device), dtype=dtype)
