@@ -7,7 +7,7 @@ NEWEST_BIN := .venv-newest/bin
 export JAX_PLATFORMS := cpu
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test test-slow test-newest lint bench
+.PHONY: demo test test-slow test-newest notebooks lint bench
 
 demo: .venv/installed
 	$(BIN)/autoshard train
@@ -21,8 +21,11 @@ test-slow: .venv/installed-dev
 # Upgrades on each run, so that it stays the newest.
 test-newest: $(NEWEST_BIN)/python
 	$(NEWEST_BIN)/python -m pip install --quiet --upgrade jax jaxlib flax optax \
-		pytest pytest-xdist --editable '.[hf]'
+		pytest pytest-xdist grain psutil --editable '.[hf]'
 	$(NEWEST_BIN)/python -m pytest -n 2
+
+notebooks: .venv/installed-dev
+	$(BIN)/python notebooks/run.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -34,6 +37,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.compiler
 	$(BIN)/python -m benchmarks.fsdp
 	$(BIN)/python -m benchmarks.pipeline
+	$(BIN)/python -m benchmarks.multihost
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

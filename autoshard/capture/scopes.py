@@ -31,10 +31,27 @@ class _Tag(int):
     """Stands in for a flag that NNX copies through split, merge and flatten.
 
     It equals the flag, so that a tagged module has the same tree structure as an untagged one.
+    Sibling layers' tags may differ, or `nnx.remat(f)(layer, x)` would reuse the first layer's
+    trace for all of them, and its scopes with it.
     """
 
     path: str
     full_path: str
+
+    def __eq__(self, other: object) -> bool:
+        trace = _current.get()
+        if trace and isinstance(other, _Tag) and trace.tells_apart(self.path, other.path):
+            return False
+        return int.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+
+class SiblingsMayNeedToMatch(Exception):
+    """Tracing failed after two layers were told apart, as stacking them with tree.map does."""
 
 
 @dataclass
@@ -42,10 +59,20 @@ class _Trace:
     """The state of one step's tracing."""
 
     outputs: tuple[tuple[str, UserPlacement], ...]
+    siblings_match: bool
+    told_apart: bool = False
     module: str = ""
     called: dict[str, None] = field(default_factory=dict)
     matched: set[str] = field(default_factory=set)
     linen_classes: dict[str, type] = field(default_factory=dict)
+
+    def tells_apart(self, path: str, other: str) -> bool:
+        """Inside one of the two, a reused trace is harmless: `read_name_stack` renames it."""
+        is_inside = [f"{each}.".startswith(f"{self.module}.") for each in (path, other)]
+        if self.siblings_match or path == other or is_inside[0] != is_inside[1]:
+            return False
+        self.told_apart = True
+        return True
 
     def call(self, path: str, full_path: str, is_call: bool, run: Callable[[], Any]) -> Any:
         caller, self.module = self.module, path
@@ -130,12 +157,13 @@ def remove_tags(nodes: Any) -> None:
 
 @contextlib.contextmanager
 def module_scopes(
-    roots: Mapping[str, Any], outputs: tuple[tuple[str, UserPlacement], ...]
+    roots: Mapping[str, Any], outputs: tuple[tuple[str, UserPlacement], ...], siblings_match: bool
 ) -> Iterator[dict[str, type]]:
     """Scopes the modules called inside, and yields the class of each Linen one by path.
 
     Args:
         roots: The NNX objects among the arguments, by name.
+        siblings_match: Whether like layers keep equal tree structures, at the cost of their paths.
     """
     classes: set[type] = set()
     for name, root in roots.items():
@@ -151,7 +179,7 @@ def module_scopes(
             tag.path = ".".join(map(str, path[depth:]))
             tag.full_path = ".".join(map(str, (name, *path)))
             classes.add(type(module))
-    trace = _Trace(outputs)
+    trace = _Trace(outputs, siblings_match)
     token = _current.set(trace)
     # Placing outputs needs every module to run, so then no earlier trace may be reused.
     cache_key = object() if outputs else True
@@ -162,6 +190,10 @@ def module_scopes(
             linen.intercept_methods(_intercept_linen),
         ):
             yield trace.linen_classes
+    except Exception as error:
+        if trace.told_apart:
+            raise SiblingsMayNeedToMatch from error
+        raise
     finally:
         _current.reset(token)
     for pattern, _ in outputs:

@@ -25,7 +25,7 @@ from autoshard.capture.carried import find_carried
 from autoshard.capture.jaxprs import GraphBuilder
 from autoshard.capture.naming import describe_inputs, describe_outputs, with_linen_owners
 from autoshard.capture.nnx_objects import FlatObjects, rebuild
-from autoshard.capture.scopes import module_scopes, remove_tags
+from autoshard.capture.scopes import SiblingsMayNeedToMatch, module_scopes, remove_tags
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Value
 from autoshard.ir.leaves import Leaf, Role
@@ -192,7 +192,8 @@ def capture(
         args = [statics.get(position, arg) for position, arg in enumerate(dynamic)]
         kwargs |= {name: value for name, value in statics.items() if isinstance(name, str)}
         passed = list(zip(object_leaves, objects, strict=True))
-        with module_scopes({leaf.name: root for leaf, root in passed}, module_outputs) as called:
+        roots = {leaf.name: root for leaf, root in passed}
+        with module_scopes(roots, module_outputs, siblings_match) as called:
             result = function(*args, **kwargs)
         linen_classes.update(called)
         outline, is_object, plain, returned = separate(result)
@@ -208,7 +209,10 @@ def capture(
         results.append(Result(outline, is_object, contents, final, keeps_structure, described))
         return outputs
 
-    jaxpr = _jaxpr_on(mesh, trace_flat, arguments.types)
+    for siblings_match in (False, True):  # noqa: B007 (trace_flat reads it)
+        with contextlib.suppress(SiblingsMayNeedToMatch):
+            jaxpr = _jaxpr_on(mesh, trace_flat, arguments.types)
+            break
     definition, result = _definition(function), results[-1]
     if any(aval.memory_space != jax.memory.Space.Device for aval in jaxpr.out_avals):
         raise ShardingError(
