@@ -216,15 +216,11 @@ def read_name_stack(name_stack: Any, module: str, phase: Phase) -> tuple[str, Ph
                 phase = Phase.BACKWARD
             elif entry.name == "jvp" and phase is Phase.OUTSIDE:
                 phase = Phase.FORWARD
-    if not scopes:
-        return module, phase
-    path, traced_in = scopes[-1][0], scopes[0][2]
-    # JAX reuses one trace of a jitted or rematerialised layer for its like-shaped siblings.
-    if (
-        module
-        and traced_in
-        and module.count(".") == traced_in.count(".")
-        and path.startswith(f"{traced_in}.")
-    ):
-        path = module + path[len(traced_in) :]
-    return path, phase
+    for path, _, traced_in in scopes:
+        # JAX reuses one trace of a jitted or rematerialised layer for its like-shaped siblings.
+        # Autodiff inlines it, so the sibling's own scope may be in this very stack.
+        is_reused = module and traced_in and module.count(".") == traced_in.count(".")
+        if is_reused and path.startswith(f"{traced_in}."):
+            path = module + path[len(traced_in) :]
+        module = path
+    return module, phase

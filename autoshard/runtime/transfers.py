@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from autoshard.capture import compat
 from autoshard.runtime.buffers import assemble, buffers_of, is_key, takes_part, zeros
 
 Transfer = Callable[..., list[Any]]
@@ -21,7 +22,8 @@ def make_transfer(source: Mesh, target: Mesh, types: Sequence[jax.ShapeDtypeStru
     if len({device.process_index for device in ends}) > 1:
         return _AcrossProcesses(source, target, types)
     shardings = [typed.sharding for typed in types]
-    return lambda *arrays: [*jax.device_put(list(arrays), shardings), None]
+    copy = jax.device_put if any(is_key(typed.dtype) for typed in types) else compat.copy_to
+    return lambda *arrays: [*copy(list(arrays), shardings), None]
 
 
 def _permute(x: Any) -> jax.Array:
