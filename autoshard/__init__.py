@@ -15,7 +15,9 @@ from autoshard.runtime.cluster import initialize
 from autoshard.runtime.local_batch import local_batch
 from autoshard.strategies import (
     FSDP,
+    ContextParallel,
     DataParallel,
+    ExpertParallel,
     Microbatch,
     Pipeline,
     Place,
@@ -27,8 +29,10 @@ from autoshard.strategies import (
 
 __all__ = [
     "FSDP",
+    "ContextParallel",
     "CouplingError",
     "DataParallel",
+    "ExpertParallel",
     "Hardware",
     "Microbatch",
     "ParallelStep",

@@ -76,9 +76,10 @@ def bind_cpu_collectives(hostname: str) -> None:
     register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
-def mark_weak(array: Any) -> None:
-    """Gives a new array a weak dtype without running anything, as one with no shards needs."""
-    array.aval = array.aval.update(weak_type=True)
+def as_weak(array: Any) -> Any:
+    """The same buffers with a weak dtype. It runs nothing, as an array with no shards needs."""
+    aval = array.aval.update(weak_type=True)
+    return ArrayImpl(aval, array.sharding, array._arrays, committed=array.committed)
 
 
 def copy_to(arrays: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:

@@ -34,9 +34,7 @@ def assemble(typed: Any, sharding: NamedSharding, buffers: Buffers) -> jax.Array
     """An array with the shape, dtype and weakness of `typed`. It ignores spare buffers."""
     own = [buffers[device] for device in sharding.mesh.local_devices]
     array = jax.make_array_from_single_device_arrays(typed.shape, sharding, own, dtype=typed.dtype)
-    if getattr(typed, "weak_type", False):
-        compat.mark_weak(array)
-    return array
+    return compat.as_weak(array) if getattr(typed, "weak_type", False) else array
 
 
 def zeros(shape: Sequence[int], dtype: Any, device: Any) -> jax.Array:

@@ -171,7 +171,7 @@ def from_stored(stored: Any, like: Any, record: Record, sharding: Sharding | Non
     if record.kind == "key":
         return jax.random.wrap_key_data(stored, impl=record.dtype)
     if getattr(like, "weak_type", record.weak):
-        compat.mark_weak(stored)
+        return compat.as_weak(stored)
     return stored
 
 
