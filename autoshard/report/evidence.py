@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from autoshard.capture.step import Captured
 from autoshard.ir.graph import Op
 from autoshard.ir.placement import Axes, Placement
+from autoshard.ir.time_axis import TIME
 from autoshard.passes.compile import Partitioned
 from autoshard.passes.place import Placed
 from autoshard.planner.estimate import Estimate, estimate
@@ -76,6 +77,14 @@ class Evidence:
         annotated = (self.placed.annotations[index] for index in self.partitioned.batch)
         named = {axis for constraint in annotated for axis in Placement(constraint.dims).axes}
         return tuple(axis for axis in self.mesh.shape if axis in named)
+
+    @property
+    def rows_at_a_time(self) -> int:
+        """On one device, in one micro-batch."""
+        layout, whole = self.partitioned.layout, self.partitioned.whole
+        batch = (whole.inputs[index] for index in self.partitioned.batch)
+        rows = next((layout.of(v).local_shape(v.shape, layout.sizes)[0] for v in batch), 0)
+        return rows // layout.sizes.get(TIME, 1)
 
     @functools.cached_property
     def idle_axes(self) -> Axes:

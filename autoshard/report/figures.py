@@ -137,6 +137,12 @@ def timeline_figure(timeline: Sequence[Timed], stages: int) -> Markup:
         else:
             for start, end in _merged(tasks, total * max(1 / width, stages / _MOST_TASKS)):
                 draw("busy", stage, start, end)
+            # Gaps too short to draw may still add up.
+            share = sum(end - start for _, start, end in tasks) / total
+            y = f"{(stage + 0.425) * pitch:g}"
+            labels += [tag("text.task", f"{share:.0%} busy", x=left + width // 2, y=y)] * (
+                pitch >= 16
+            )
     foot, kinds = stages * pitch + 10, [kind for kind in _TASK_COLOURS if kind in paths]
     return tag(
         "div",
@@ -151,4 +157,7 @@ def timeline_figure(timeline: Sequence[Timed], stages: int) -> Markup:
             **{"aria-label": "The pipeline's tasks on each stage, over time"},
         ),
         tag("p.legend", (tag(f"span.{_TASK_COLOURS[kind]}", f"{kind} ") for kind in kinds)),
+        ()
+        if is_detailed
+        else tag("p.quiet", "Gaps between tasks that are too short to draw are closed."),
     )

@@ -1,5 +1,6 @@
 """A plan as HTML. It has no script and loads nothing, and its styles reach only its own root."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING
@@ -157,7 +158,10 @@ def _placement_row(plan: "Plan", family: Family) -> list[Content]:
     lies = ["[", [[", " * bool(d), axes] for d, axes in enumerate(dims)], "]"]
     holders = mesh.size // group_size(plan._evidence.stage_axes, mesh.shape) * len(first.stages)
     return [
-        tag("code", counted(family.names)),
+        tag(
+            "code",
+            [[part, Markup("<wbr>")] for part in re.split(r"(?<=\.)", counted(family.names))],
+        ),
         tag("code.whole", array_type(first.shape, first.dtype)),
         figures.tile_figure(mesh, first),
         tag("span.whole", lies if first.placement.axes else first.lies),

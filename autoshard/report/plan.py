@@ -13,15 +13,17 @@ from jax.sharding import Mesh, NamedSharding
 from autoshard.errors import ShardingError
 from autoshard.planner.hardware import Hardware
 from autoshard.planner.memory import Memory
-from autoshard.report.advice import Advice, advise
+from autoshard.report.advice import Advice, ranked
 from autoshard.report.comparison import compare
 from autoshard.report.evidence import Evidence
 from autoshard.report.explain import Explainer, format_explanations
 from autoshard.report.export import export
+from autoshard.report.memory_advice import advise_on_memory
 from autoshard.report.page import format_fragment, format_page
 from autoshard.report.pipeline import PipelinePlan
 from autoshard.report.text import format_plan
 from autoshard.report.traffic import Collective, Fallback
+from autoshard.report.work_advice import advise_on_work
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,7 +97,8 @@ class Plan:
     @functools.cached_property
     def advice(self) -> tuple[Advice, ...]:
         """The costliest avoidable things, worst first. A good plan has none."""
-        return advise(self._evidence, self.fallbacks, self.pipeline)
+        on_work = advise_on_work(self._evidence, self.fallbacks, self.pipeline)
+        return ranked([*advise_on_memory(self._evidence), *on_work], self.fits)
 
     @functools.cached_property
     def _explainer(self) -> Explainer:

@@ -1,0 +1,189 @@
+"""Finds memory that a step need not hold."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from autoshard.capture.carried import is_update_of
+from autoshard.ir.leaves import Role
+from autoshard.ir.origin import Phase
+from autoshard.ir.placement import Axes, group_size
+from autoshard.report.advice import LEAST_SHARE, Advice
+from autoshard.report.causes import axes_argument
+from autoshard.report.evidence import Evidence
+from autoshard.report.inputs import Family, Input, held_bytes
+from autoshard.report.wording import counted, folded, listed, size
+
+_LEAST_BYTES = 10**6
+_LARGE_LEAF_BYTES = 32 * 10**6
+
+
+def _free_dim(each: Input, devices: int) -> int | None:
+    """The longest dimension that could still be split among so many."""
+    free = [d for d, axes in enumerate(each.placement.dims) if not axes]
+    dividing = [d for d in free if each.shape[d] % devices == 0]
+    return max(dividing, key=each.shape.__getitem__, default=None)
+
+
+class _Adviser:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence, self._estimate = evidence, evidence.estimate
+        self._sizes = dict(evidence.mesh.shape)
+        self._peak = max(self._estimate.peak_bytes, 1)
+        self._is_short = not self._estimate.fits
+
+    def _memory(self, kind: str, problem: str, remedy: str, saved: float) -> Iterator[Advice]:
+        if saved >= max(_LEAST_BYTES, LEAST_SHARE * self._peak):
+            yield Advice(kind, problem, remedy, "memory", min(saved / self._peak, 1.0))
+
+    def _copies(self, each: Input, axes: Axes) -> Axes:
+        return tuple(axis for axis in axes if axis not in each.placement.axes)
+
+    def _saved(self, inputs: Sequence[Input], axes: Axes) -> float:
+        """By splitting each input over those of `axes` that hold copies of it."""
+        by_copies = defaultdict(list)
+        for each in inputs:
+            by_copies[group_size(self._copies(each, axes), self._sizes)].append(each)
+        return sum(held_bytes(found) * (1 - 1 / copies) for copies, found in by_copies.items())
+
+    def _weights(self) -> list[Family]:
+        """Those that the user has asked to keep whole count only when memory is short."""
+        placed = self._evidence.placed
+        weights = set(placed.weights)
+
+        def is_pinned(each: Input) -> bool:
+            return bool(
+                (constraint := placed.annotations.get(each.index)) and constraint.replicated
+            )
+
+        return [
+            family
+            for family in self._evidence.families
+            if family.first.index in weights and (self._is_short or not is_pinned(family.first))
+        ]
+
+    def replicated_leaves(self) -> Iterator[Advice]:
+        """Leaves that an axis which splits other weights has passed by."""
+        evidence, sharding = self._evidence, self._evidence.placed.sharding
+        weights = self._weights()
+        splitting = {axis for family in weights for axis in family.first.placement.axes}
+        splitting -= {*evidence.batch_axes, *evidence.stage_axes}
+        splitting |= set(evidence.fsdp_axes if sharding and sharding.strategy.stage == 3 else ())
+        for family in weights:
+            first = family.first
+            axes = self._copies(first, tuple(axis for axis in self._sizes if axis in splitting))
+            if not axes:
+                continue
+            devices, state = group_size(axes, self._sizes), " with its optimizer state"
+            stored = [axis for axis in evidence.fsdp_axes if axis in first.placement.axes]
+            # Its gradient, or FSDP's gathered copy, would shrink too.
+            passing = first.bytes * group_size(stored, self._sizes) if stored or family.slots else 0
+            more = f", and {size(passing)} more {'when gathered' if stored else 'as a gradient'}"
+            problem = (
+                f"{counted(family.names)} is replicated over {'*'.join(axes)}. It takes "
+                f"{size(family.bytes)} of each device{state * bool(family.slots)}"
+                f"{more * bool(passing)}."
+            )
+            if (dim := _free_dim(first, devices)) is None:
+                remedy = f"Pad a dimension of its shape {first.shape} to a multiple of {devices}."
+            else:
+                shards = ", ".join(f"{axis!r}: Shard({dim})" for axis in axes)
+                remedy = f"Split it, as with Place({{{folded(family.names)!r}: {{{shards}}}}})."
+                if (pinned := evidence.placed.annotations.get(first.index)) and pinned.closed:
+                    remedy = f"Have {pinned.label or 'the earlier plan'} split it over these axes."
+            saved = self._saved([*family.members, *family.slots], axes)
+            saved += passing * (1 - 1 / devices)
+            yield from self._memory("replicated", problem, remedy, saved)
+
+    def replicated_state(self) -> Iterator[Advice]:
+        """Data parallelism keeps copies by choice, which is good as long as they are affordable."""
+        evidence, sharding = self._evidence, self._evidence.placed.sharding
+        is_full = sharding is not None and sharding.strategy.stage == 3
+        axes = tuple(
+            axis
+            for axis in evidence.batch_axes
+            if self._sizes[axis] > 1 and not (is_full and axis in evidence.fsdp_axes)
+        )
+        families = [family for family in self._weights() if self._copies(family.first, axes)]
+        if not families:
+            return
+        # A stage keeps its weights whole through all micro-batches, however they are stored.
+        state = [
+            each for f in families for each in f.slots + ([] if evidence.stage_axes else f.members)
+        ]
+        copied = held_bytes(each for each in state if self._copies(each, axes))
+        largest = max(families, key=lambda family: family.bytes / len(family.members))
+        one_leaf = largest.bytes / len(largest.members)
+        is_heavy = copied > self._estimate.hardware.memory_bytes / 2
+        stands_out = one_leaf >= max(_LARGE_LEAF_BYTES, self._peak / 4)
+        if not (self._is_short or (not sharding and (is_heavy or stands_out))):
+            return
+        problem = (
+            f"{size(copied)} of state on each device is replicated over {'*'.join(axes)}. The "
+            f"largest leaf is {largest.first.name}."
+        )
+        wider = axes_argument(tuple(dict.fromkeys((*axes, *evidence.fsdp_axes))))
+        stage = "at stage 3, and with no DataParallel" if sharding else "in place of DataParallel"
+        remedy = f"Shard it with FSDP({wider}), {stage}."
+        yield from self._memory("replicated", problem, remedy, self._saved(state, axes))
+
+    def donation(self) -> Iterator[Advice]:
+        evidence, captured = self._evidence, self._evidence.captured
+        graph, leaves = captured.graph, captured.leaves
+        producers = {value: op for op in graph.ops for value in op.outputs}
+
+        def is_replaced(position: int, index: int) -> bool:
+            """Gradients have the shapes and names of parameters too, but replace nothing."""
+            if captured.result.leaves[position].argument or leaves[index].role is Role.OPTIMIZER:
+                return True
+            new, maker = graph.outputs[position], producers.get(graph.outputs[position])
+            is_gradient = maker is not None and maker.origin.phase is Phase.BACKWARD
+            return not is_gradient and is_update_of(new, graph.inputs[index], producers)
+
+        made = set(evidence.returned)
+        copied = {i for p, i in captured.carried.items() if p in made and i not in evidence.donated}
+        # Donating an argument gives up all of it, so all of it must come back.
+        back = {i for p, i in captured.carried.items() if i not in copied or is_replaced(p, i)}
+        lost = {
+            each.leaf.argument
+            for i, each in enumerate(evidence.inputs)
+            if each.is_batch or (each.shape and i not in back and i not in evidence.donated)
+        }
+        wanted = sorted(i for i in copied if leaves[i].argument not in lost)
+        held = held_bytes(evidence.inputs[i] for i in wanted)
+        if held < _LEAST_BYTES:
+            return
+        donated = sorted({*evidence.donated, *wanted})
+        saved = self._peak - evidence.estimate_donating(donated).peak_bytes
+        names = list(dict.fromkeys(leaves[i].argument for i in wanted))
+        positions = tuple(dict.fromkeys(leaves[i].position for i in donated))
+        option = f"donate_argnums={positions}"
+        if None in positions:
+            option = f"donate_argnames={tuple(dict.fromkeys(leaves[i].argument for i in donated))}"
+        problem = (
+            f"The step replaces {listed(names)}, but without donation the old copy stays beside "
+            f"the new, which adds {size(saved)} to the peak."
+        )
+        yield from self._memory("donation", problem, f"Pass {option} to parallelize.", saved)
+
+    def activations(self) -> Iterator[Advice]:
+        held = self._estimate.memory.activations
+        if not self._is_short or held <= self._peak / 3:
+            return
+        remedy = "Each device already runs one row at a time, so shorten or split the rows"
+        if self._evidence.rows_at_a_time != 1:
+            split = "more micro-batches" if self._evidence.stage_axes else "Microbatch"
+            remedy = f"Run fewer rows at a time, with {split} or a smaller batch"
+        if any(op.origin.phase is Phase.BACKWARD for op in self._evidence.captured.graph.ops):
+            remedy += ", or recompute each block with jax.checkpoint if you do not yet"
+        problem = f"Activations take {size(held)} of each device."
+        yield from self._memory("activations", problem, f"{remedy}.", held)
+
+
+def advise_on_memory(evidence: Evidence) -> list[Advice]:
+    adviser = _Adviser(evidence)
+    return [
+        *adviser.replicated_leaves(),
+        *adviser.replicated_state(),
+        *adviser.donation(),
+        *adviser.activations(),
+    ]

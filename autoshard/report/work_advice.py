@@ -1,0 +1,111 @@
+"""Finds devices that repeat work or wait for it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from autoshard.ir.placement import group_size
+from autoshard.report.advice import LEAST_SHARE, Advice
+from autoshard.report.causes import axes_argument
+from autoshard.report.evidence import Evidence
+from autoshard.report.pipeline import PipelinePlan
+from autoshard.report.traffic import Fallback
+from autoshard.report.wording import layer_of, location, size
+
+_LEAST_STAGE_GAIN = 0.1
+_LARGE_BUBBLE = 0.3
+_LEAST_MICROBATCH_SECONDS = 2e-3  # Below this, starting more tasks costs what it gains.
+
+
+def _idle_axes(evidence: Evidence) -> Iterator[Advice]:
+    if axes := evidence.idle_axes:
+        devices = group_size(axes, evidence.mesh.shape)
+        yield Advice(
+            "idle-axis",
+            f"Nothing is split over {'*'.join(axes)}, so {devices} devices do the work of one.",
+            f"Give it a strategy, such as DataParallel({axes_argument(axes)}).",
+            "time",
+            1 - 1 / devices,
+        )
+
+
+def _fallbacks(evidence: Evidence, fallbacks: Sequence[Fallback]) -> Iterator[Advice]:
+    """Each costs its gathers, and the time to read and write its arrays whole."""
+    hardware, groups = evidence.estimate.hardware, defaultdict(list)
+    for fallback in fallbacks:
+        groups[fallback.operation, fallback.source, fallback.reason].append(fallback)
+    for (operation, source, reason), group in groups.items():
+        sent, whole = sum(f.sent_bytes for f in group), sum(f.bytes for f in group)
+        seconds = sent / hardware.link_bandwidth + whole / hardware.memory_bandwidth
+        time = seconds / (evidence.estimate.step_seconds or 1)
+        memory = max(f.bytes for f in group) / max(evidence.estimate.peak_bytes, 1)
+        if max(time, memory) < LEAST_SHARE / 2:
+            continue
+        gathers = f", and each device sends {size(sent)} to gather them" if sent else ""
+        yield Advice(
+            "fallback",
+            f"{operation} at {location(source)} runs on whole arrays on every device{gathers}.",
+            "Give it a rule with register_rule, or wrap it in local_map."
+            if "register_rule" in reason
+            else f"Remove the cause: {reason}.",
+            "time" if time > memory else "memory",
+            min(max(time, memory), 1.0),
+        )
+
+
+def _unbalanced_stages(evidence: Evidence, pipeline: PipelinePlan) -> Iterator[Advice]:
+    """Only if moving whole layers would help: a stack must be cut evenly, and a layer not."""
+    staged = evidence.partitioned.staged
+    if staged is None or any(len(each.stages) > 1 for each in evidence.inputs):
+        return
+    matrices = {each.name for each in evidence.inputs if len(each.shape) > 1}
+    names = [matrices.intersection(stage.parameters) for stage in pipeline.stages]
+    layers = [len({layer_of(name) for name in own} - {None}) for own in names]
+    layers = layers if any(layers) else list(map(len, names))
+    work = [float(stage.flops) for stage in pipeline.stages]
+    before, slowest, mean = max(work), work.index(max(work)), sum(work) / len(work)
+    layer = min((w / count for w, count in zip(work, layers, strict=True) if count), default=0)
+    while layer and layers[source := work.index(max(work))] > 1:
+        if work[target := work.index(min(work))] + layer >= work[source]:
+            break
+        work[source], work[target] = work[source] - layer, work[target] + layer
+        layers[source], layers[target] = layers[source] - 1, layers[target] + 1
+    if before and (gain := 1 - max(work) / before) >= _LEAST_STAGE_GAIN:
+        yield Advice(
+            "unbalanced",
+            f"Stage {slowest} has {before / mean:.1f} times the mean stage's work, and the "
+            "others wait for it.",
+            "Move the cuts to give it fewer layers, or let split=None balance them.",
+            "time",
+            gain,
+        )
+
+
+def _bubble(evidence: Evidence, pipeline: PipelinePlan) -> Iterator[Advice]:
+    """Only if the batch has the rows, and each stage the work, for more micro-batches."""
+    waits, count = len(pipeline.stages) - 1, pipeline.microbatches
+    rows = evidence.rows_at_a_time
+    worthwhile = int(evidence.estimate.compute_seconds / count / _LEAST_MICROBATCH_SECONDS)
+    factors = [f for f in range(2, min(rows, worthwhile, 8) + 1) if rows % f == 0]
+
+    def idle(factor: int) -> float:
+        return waits / (factor * count * pipeline.chunks + waits)
+
+    if factors and min(idle(1), pipeline.idle_share) >= _LARGE_BUBBLE:
+        factor = next((f for f in factors if idle(f) < _LARGE_BUBBLE), factors[-1])
+        yield Advice(
+            "bubble",
+            f"With {count} micro-batches, stages wait {idle(1):.0%} of the time for the "
+            "pipeline to fill and drain.",
+            f"Pass microbatches={count * factor}, which makes that {idle(factor):.0%}.",
+            "time",
+            1 - (1 - idle(1)) / (1 - idle(factor)),
+        )
+
+
+def advise_on_work(
+    evidence: Evidence, fallbacks: Sequence[Fallback], pipeline: PipelinePlan | None
+) -> list[Advice]:
+    staged = (
+        (*_unbalanced_stages(evidence, pipeline), *_bubble(evidence, pipeline)) if pipeline else ()
+    )
+    return [*_idle_axes(evidence), *_fallbacks(evidence, fallbacks), *staged]
