@@ -10,6 +10,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parent.parent
 TIMEOUT_SECONDS = 240
 
@@ -45,6 +47,11 @@ class Job:
         """The values that a process has passed to `report`."""
         lines = (line.partition("REPORT ") for line in self.lines(process))
         return [json.loads(value) for _, found, value in lines if found]
+
+    def worker(self, process):
+        """One of the launcher's own children, as a `psutil.Process`."""
+        children = psutil.Process(self.launcher.pid).children()
+        return next(c for c in children if c.environ().get("AUTOSHARD_PROCESS_ID") == str(process))
 
     def wait(self):
         """The launcher's exit status."""
@@ -93,3 +100,15 @@ def run_source(source, *arguments, **options):
     with launch_source(source, *arguments, **options) as job:
         assert job.wait() == 0, job.output
         return [job.reports(process) for process in range(job.processes)]
+
+
+def assert_ended(pids, seconds=10):
+    def is_running(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + seconds
+    while running := list(filter(is_running, pids)):
+        assert time.monotonic() < deadline, f"Still running: {running}"
+        time.sleep(0.02)

@@ -32,6 +32,10 @@ class PendingSave:
         self._future = _writer.submit(finish)
         _pending.append(self)
 
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self._future.done()
+
     def wait(self) -> None:
         """Returns once the checkpoint is complete, or raises the reason that it failed."""
         self._future.exception()  # If Ctrl-C ends this wait, the save is still pending.
@@ -57,7 +61,7 @@ def save(path: str | os.PathLike[str], state: Any, *, wait: bool = True) -> Pend
     Args:
         state: NNX objects, a TrainState, or any pytree of those, arrays, numbers and strings.
         wait: If False, it returns once the state is on the host, and the next step may donate it.
-            The result's `wait()`, the next `save` or `restore`, and Python's exit wait for the rest.
+            The result's `wait()`, the next `save` or `restore`, and exit wait for the rest.
     """
     from autoshard.runtime import checkpoint_orbax  # Orbax is slow to import.
 
@@ -114,7 +118,9 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
             name: leaves.placement_of(name, x, records[name]) for name, x in named.leaves.items()
         }
         forms = {
-            name: sharding and leaves.stored_form(named.leaves[name], records[name], sharding)
+            name: leaves.stored_form(named.leaves[name], records[name], sharding)
+            if sharding
+            else None
             for name, sharding in shardings.items()
             if not records[name].is_empty
         }
@@ -125,7 +131,7 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
         except Exception as error:  # Orbax raises bare Exceptions.
             if isinstance(error, MemoryError | jax.errors.JaxRuntimeError | PermissionError):
                 raise
-            raise damaged(found, f"Orbax says {str(error.__cause__ or error):.200}") from error
+            raise damaged(found, f"Orbax says {error.__cause__ or error!s:.200}") from error
         exchange()
     return named.rebuild(
         {

@@ -78,5 +78,6 @@ def read(path: Path, tree: Any, forms: Mapping[str, jax.ShapeDtypeStruct | None]
     item = jax.tree.map(lambda name: 0 if name in forms else ocp.PLACEHOLDER, tree)
     request = ocp.args.PyTreeRestore(item, jax.tree.map(options, tree))
     restored = ocp.PyTreeCheckpointHandler().restore(epath.Path(path), args=request)
-    names, structure = jax.tree.flatten(tree)
-    return dict(zip(names, structure.flatten_up_to(restored), strict=True))
+    by_name: dict[str, Any] = {}
+    jax.tree.map(by_name.__setitem__, tree, restored)
+    return by_name

@@ -30,7 +30,7 @@ class NamedState:
         self._slots: list[list[tuple[list[str], Any]]] = [[] for _ in objects]
         values, self._contents = jax.tree.flatten((plain, flat.values()))
         # Numbers stand for the leaves, since one array may be in the state twice.
-        numbered, slots = self._contents.unflatten(range(len(values)))
+        numbered, slots = jax.tree.unflatten(self._contents, range(len(values)))
         for (_, owner, *path), slot in zip(flat.paths, slots, strict=True):
             self._slots[int(owner)].append(([str(key) for key in path], slot))
         self._names = [""] * len(values)
@@ -48,7 +48,7 @@ class NamedState:
 
     def rebuild(self, leaves: Mapping[str, Any]) -> Any:
         """The same structure around other leaves, with new NNX objects."""
-        plain, values = self._contents.unflatten([leaves[name] for name in self._names])
+        plain, values = jax.tree.unflatten(self._contents, [leaves[name] for name in self._names])
         objects, _ = graphlib.unflatten(self._graphdef, values)
         return combine(self._outline, self._is_object, plain, objects)
 

@@ -92,6 +92,11 @@ def _check_unchanged(given: dict[str, Any]) -> None:
             )
 
 
+def launched_process_count() -> int:
+    """How many processes `autoshard launch` started, or 1. Asking JAX would start it."""
+    return _launcher_settings().get("num_processes", 1)
+
+
 def _launcher_settings() -> dict[str, Any]:
     if "AUTOSHARD_PROCESS_ID" not in os.environ:
         return {}
