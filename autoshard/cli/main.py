@@ -5,13 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from autoshard.cli import launch, train
+from autoshard.cli import launch, plan, train
 from autoshard.cli.terminal import show
 from autoshard.errors import ShardingError
 
 # Each has `add_parser(subcommands)`, which sets `run` to a function of the parsed arguments.
 # That returns the exit status, or None for success.
-COMMANDS = (train, launch)
+COMMANDS = (train, plan, launch)
 
 # What shells report for a process that a signal ended.
 INTERRUPTED = 130

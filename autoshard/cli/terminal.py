@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+import jax
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -20,10 +21,16 @@ def show(text: str, stream: TextIO | None = None) -> None:
     print(visible.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
+def announce(text: str) -> None:
+    """Prints once for the whole job."""
+    if jax.process_index() == 0:
+        show(text)
+
+
 @contextlib.contextmanager
 def progress_bar(steps: int) -> Iterator[Callable[[int, str], None]]:
     """Yields `update(steps_done, status)`. Lines shown meanwhile scroll above the bar."""
-    if not sys.stdout.isatty():
+    if not sys.stdout.isatty() or jax.process_index() > 0:
         yield lambda steps_done, status: None
         return
     columns = (
