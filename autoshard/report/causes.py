@@ -16,6 +16,8 @@ from autoshard.report.wording import location
 
 SUMS = Move.ALL_REDUCE, Move.REDUCE_SCATTER
 _LAST_RESORT = 10**9
+_BATCH = "the batch's split"
+_STEERING = "ContextParallel(", "ExpertParallel(", "TensorParallel('", "TensorParallel(("
 
 
 def axes_argument(axes: tuple[str, ...]) -> str:
@@ -97,6 +99,28 @@ class Causes:
         """Whether an earlier plan settled where the input is stored."""
         return index in self._evidence.placed.annotations and self.label(index) is None
 
+    @staticmethod
+    def _label_for(label: str, axis: str) -> str:
+        """Of annotations that were combined on the batch, the one that brought `axis`."""
+        first, _, other = label.partition(" with ")
+        is_context = other.startswith("ContextParallel")
+        return (
+            (other if repr(axis) in other else first) if first == _BATCH and is_context else label
+        )
+
+    def steering(self, axis: str) -> str:
+        """What splits work that no trail reaches. Some strategies choose splits inside the step."""
+        placed = self._evidence.placed
+        if axis in getattr(placed, "sequence_axes", ()):
+            return f"TensorParallel({axis!r}, sequence=True) splits tokens between the layers"
+        for constraint in placed.annotations.values():
+            label = self._label_for(constraint.label, axis)
+            if axis in Placement(constraint.dims).axes and label.startswith(_STEERING):
+                return f"{label} chooses that"
+        if axis in self._evidence.batch_axes:
+            return f"{axis} splits the batch"
+        return "that matches what stands around it"
+
     def _input_seeds(self, axis: str) -> Iterator[Seed]:
         placed, is_fsdp = self._evidence.placed, axis in self._evidence.fsdp_axes
         shards = placed.sharding.weights if placed.sharding and is_fsdp else ()
@@ -111,8 +135,12 @@ class Causes:
                         cause = f"{self.fsdp} splits the update of {leaf.name}"
                         yield Seed(Version(new, dim), cause)
             elif label and constraint and axis in Placement(constraint.dims).axes:
-                is_batch = label == "the batch's split"
-                cause = f"{leaf.name} is the batch" if is_batch else f"{label} splits {leaf.name}"
+                label = self._label_for(label, axis)
+                cause = (
+                    f"{leaf.name} is the batch"
+                    if label == _BATCH
+                    else f"{label} splits {leaf.name}"
+                )
                 yield Seed(node, cause)
             elif value in shards:
                 yield Seed(node, f"{self.fsdp} stores {leaf.name} in shards")

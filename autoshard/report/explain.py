@@ -73,11 +73,7 @@ class Explainer:
     def _because(self, effect: str, point: Point | None, axis: str, otherwise: str = "") -> Reason:
         trail = self._causes.trail(point, axis) if point else None
         if trail is None:
-            is_batch = axis in self._evidence.batch_axes
-            cause = otherwise or (
-                f"{axis} splits the batch" if is_batch else "its neighbours are split"
-            )
-            return Reason(f"{effect}, because {cause}.")
+            return Reason(f"{effect}, because {otherwise or self._causes.steering(axis)}.")
         through = ", which spreads through:" if trail.ops else "."
         return Reason(f"{effect}, because {trail.seed.cause}{through}", _hops(trail.ops))
 
@@ -154,7 +150,8 @@ class Explainer:
             yield from self._split_work(self._causes.node_of(user), "reads it", axis)
 
     def _split_work(self, node: Node | None, relation: str, axis: str) -> Iterator[Reason]:
-        if node and node.op and self._causes.trail(node, axis):
+        results = (self._layout.of(value) for value in node.results) if node else ()
+        if node and node.op and any(dim_of(made, axis) is not None for made in results):
             effect = f"The {node.op.name} that {relation} is split over {axis}"
             yield self._because(effect, node, axis)
 

@@ -133,7 +133,7 @@ def timeline_figure(timeline: Sequence[Timed], stages: int) -> Markup:
             labels.append(tag("text", f"stage {stage}", x=0, y=f"{(stage + 0.425) * pitch:g}"))
         if is_detailed:
             for task, start, end in tasks:
-                draw(task.kind, stage, start, end, str(task.microbatch))
+                draw(task.kind.partition(" #")[0], stage, start, end, str(task.microbatch))
         else:
             for start, end in _merged(tasks, total * max(1 / width, stages / _MOST_TASKS)):
                 draw("busy", stage, start, end)

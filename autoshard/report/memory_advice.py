@@ -122,7 +122,9 @@ class _Adviser:
             f"largest leaf is {largest.first.name}."
         )
         wider = axes_argument(tuple(dict.fromkeys((*axes, *evidence.fsdp_axes))))
-        stage = "at stage 3, and with no DataParallel" if sharding else "in place of DataParallel"
+        stage = (
+            "at stage 3, and with no DataParallel" if sharding else "in place of any DataParallel"
+        )
         remedy = f"Shard it with FSDP({wider}), {stage}."
         yield from self._memory("replicated", problem, remedy, self._saved(state, axes))
 

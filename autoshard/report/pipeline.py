@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from autoshard.ir.collectives import Move
 from autoshard.ir.flops import flops
-from autoshard.ir.graph import Value
 from autoshard.ir.printer import format_type
 from autoshard.passes.pipeline.programs import FINISH, StageProgram
 from autoshard.passes.pipeline.schedules import Timed, idle_share
+from autoshard.passes.pipeline.script import Send
 from autoshard.passes.pipeline.stages import Staged
 from autoshard.report.traffic import Collective
 
@@ -52,10 +52,8 @@ def runs_of(program: StageProgram, staged: Staged) -> int:
     return staged.shape.microbatches if program.work else 1
 
 
-def read_transfers(
-    staged: Staged, sends: Iterable[tuple[StageProgram | None, int, int, Value]], definition: str
-) -> list[Collective]:
-    """Each value that a stage sends, given each (sender, source, target, value) of a step."""
+def read_transfers(staged: Staged, sends: Iterable[Send], definition: str) -> list[Collective]:
+    """Each value that a stage sends, given every send of a step."""
     names = {
         value: leaf.name for value, leaf in zip(staged.inputs, staged.stacked.leaves, strict=True)
     }
@@ -63,11 +61,15 @@ def read_transfers(
         v: op.origin for program in staged.programs for op in program.ops for v in op.outputs
     }
     transfers = []
-    for (sender, source, target, value), count in Counter(sends).items():
+    sent = Counter(
+        (s.sender, s.source, s.target, value, bool(s.results)) for s in sends for value in s.values
+    )
+    for (sender, source, target, value, is_result), count in sent.items():
         what = f"{format_type(value)} from {sender.name}" if sender else names[value]
         origin = origins.get(value)
         where = (origin.source, origin.module) if origin and origin.traceback else (definition, "")
         reason = f"stage {source} sends {what} to stage {target}"
+        reason += ", so that every process can read that result" * is_result
         size = value.nbytes
         transfers.append(
             Collective(

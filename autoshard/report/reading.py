@@ -34,9 +34,9 @@ def read_plan(
     leaves, pipeline = captured.leaves, None
     names = [leaf.name for leaf in leaves]
     if staged := partitioned.staged:
-        sends = (step for step in write_script(staged).steps if isinstance(step, Send))
-        sent = ((s.sender, s.source, s.target, value) for s in sends for value in s.values)
-        transfers = read_transfers(staged, sent, captured.definition.source)
+        spans_processes = len({device.process_index for device in mesh.devices.flat}) > 1
+        sends = (s for s in write_script(staged, spans_processes).steps if isinstance(s, Send))
+        transfers = read_transfers(staged, sends, captured.definition.source)
         collectives += transfers
         leaves, pipeline = staged.stacked.leaves, read_pipeline(staged, transfers)
     return Plan(
