@@ -15,6 +15,7 @@ from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.printer import format_type
 from autoshard.ir.time_axis import in_microbatch
 from autoshard.lowering.moves import run_move
+from autoshard.lowering.placeholders import needs_placeholder, placeholder
 
 
 class Evaluator:
@@ -48,6 +49,11 @@ class Evaluator:
         return read(graph.outputs)
 
     def apply(self, op: Op, args: list[Any]) -> Any:
+        if needs_placeholder(op):
+            return placeholder(op, lambda *xs: self._bind(op, list(xs)), args)
+        return self._bind(op, args)
+
+    def _bind(self, op: Op, args: list[Any]) -> Any:
         if op.run is not None:
             return op.run(*args)
         if isinstance(op.name, Move):

@@ -13,6 +13,7 @@ from autoshard.ir.graph import Graph
 from autoshard.lowering.compilers import compilers_mesh
 from autoshard.lowering.constrained import ConstrainedEvaluator
 from autoshard.lowering.evaluate import Evaluator
+from autoshard.lowering.placeholders import driverless
 from autoshard.mesh import is_virtual, with_auto_axes
 from autoshard.passes.compile import Partitioned
 
@@ -35,6 +36,7 @@ def _compiler_options(device: Any, saves_memory: bool) -> dict[str, Any]:
             options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     elif device.platform == "gpu" and is_virtual(device):
         options["xla_gpu_autotune_level"] = 0  # Tuning times kernels on the device.
+        options["xla_gpu_mock_custom_calls"] = True
     return options
 
 
@@ -73,10 +75,11 @@ def compile_for(
 
     With `saves_memory`, a CPU takes operations in the order that needs least memory.
     """
-    options = _compiler_options(mesh.devices.flat[0], saves_memory)
+    device = mesh.devices.flat[0]
+    options = _compiler_options(device, saves_memory)
     mesh = compilers_mesh(mesh)
     jitted, types = jit_on(mesh, function, inputs, outputs, donated)
-    with jax.set_mesh(mesh), jax.disable_jit(False):
+    with jax.set_mesh(mesh), jax.disable_jit(False), driverless(is_virtual(device)):
         return jitted.lower(*types).compile(options)
 
 

@@ -71,6 +71,10 @@ class Hardware:
                     f"Hardware's {field.name} must be a positive {'whole ' * is_count}number, "
                     f"not {number!r}."
                 )
+        if self.efficiency > 1:
+            raise ShardingError(
+                f"Hardware's efficiency is a share, at most 1, and not {self.efficiency!r}."
+            )
 
     @classmethod
     def named(cls, chip: str, **changes: Any) -> "Hardware":
