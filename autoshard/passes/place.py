@@ -18,7 +18,7 @@ from autoshard.passes.flow import Flow, Node, build_flow
 from autoshard.passes.fsdp.storage import Sharding, shard_state
 from autoshard.passes.layout import Layout, lay_out
 from autoshard.passes.lineage import Lineage
-from autoshard.passes.microbatch.couplings import Couplings
+from autoshard.passes.microbatch.rounds import with_fewest_rounds
 from autoshard.passes.propagate import Splits
 from autoshard.passes.readable import small_results
 from autoshard.passes.request import Request
@@ -208,13 +208,11 @@ def place(
             and jnp.issubdtype(graph.inputs[i].dtype, jnp.inexact)
         )
     ]
-    layout = layout_of(splits)
     if has_time:
-        known = {graph.inputs[index] for index in weights}, leaves, request.has_local_statistics
-        if (couplings := Couplings(flow, layout, *known)).rounds > 1:
-            layout = layout_of(couplings.whole_between_rounds(splits))
-            if Couplings(flow, layout, *known).rounds > 1:
-                raise couplings.too_many_rounds()
+        learned, local = {graph.inputs[index] for index in weights}, request.has_local_statistics
+        layout = with_fewest_rounds(flow, splits, layout_of, learned, leaves, local, is_staged)
+    else:
+        layout = layout_of(splits)
     if sharding:
         sharding.round_gathers(layout)
     read = {value for op in graph.ops for value in op.inputs}
