@@ -35,6 +35,7 @@ class Placed:
             where an earlier plan keeps the input.
         tensor_dims: For the axes of each `TensorParallel` with no names, the dimension that it
             split in each large weight, by the leaf's name, which is also a pattern for it.
+        sequence_axes: The tensor axes that split tokens between layers.
         settled: The inputs outside the batch that the step reads or that something placed.
     """
 
@@ -46,6 +47,7 @@ class Placed:
     notes: list[str]
     annotations: Mapping[int, Constraint]
     tensor_dims: Mapping[Axes, Mapping[str, int]]
+    sequence_axes: Axes
 
 
 def with_inner_constraints(flow: Flow, given: Mapping[Node, Constraint]) -> dict[Node, Constraint]:
@@ -229,4 +231,5 @@ def place(
             choice.axes: {leaves[index].name: dim for index, dim in choice.dims.items()}
             for choice in spreader.tensor_choices
         },
+        request.sequence_axes,
     )

@@ -1,16 +1,18 @@
 """`TensorParallel(axis)` with no names: splits the large weights that annotations leave open."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Shape
-from autoshard.ir.leaves import Leaf
+from autoshard.ir.leaves import Leaf, Role
 from autoshard.ir.placement import Axes, AxisSizes, Constraint, Placement, group_size
 from autoshard.passes.lineage import Lineage, Visit
 from autoshard.passes.propagate import Guide
 from autoshard.passes.tensor.choose import Weight, choose_dims
 from autoshard.passes.tensor.weights import large_weights
+from autoshard.strategies import Place, Shard
 
 
 @dataclass
@@ -75,3 +77,17 @@ def choose_tensor_split(
     else:
         choice.notes.append(f"{label} finds no weight matrix that it may split")
     return choice
+
+
+def as_place(axes: Axes, dims: Mapping[str, int], leaves: Sequence[Leaf]) -> Place:
+    """A choice, by leaf name, as an annotation. Numbered layers that agree share one pattern."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for leaf in (leaf for leaf in leaves if leaf.role is not Role.CLOSURE):
+        path = ("*" if part.isdigit() else part for part in leaf.path)
+        alike[".".join((leaf.argument, *path))].append(leaf.name)
+    placements = {}
+    for pattern, names in alike.items():
+        agree = len({dims.get(name) for name in names}) == 1
+        for name in (name for name in names if name in dims):
+            placements[pattern if agree else name] = dict.fromkeys(axes, Shard(dims[name]))
+    return Place(placements)
