@@ -17,14 +17,14 @@ from autoshard.passes.fsdp.release import release_weights
 from autoshard.passes.fsdp.schedule import schedule
 from autoshard.passes.layout import Layout, lay_out
 from autoshard.passes.microbatch.loops import main_passes, prologue_passes, roll
+from autoshard.passes.microbatch.rounds import with_couplings_exposed
 from autoshard.passes.microbatch.settle import settle
 from autoshard.passes.microbatch.timeline import Timeline
 from autoshard.passes.partition import partition
 from autoshard.passes.pipeline.branches import open_update_branches
-from autoshard.passes.pipeline.options import chunks_for_each_stage, microbatch_count
 from autoshard.passes.pipeline.remat import WideRemat
-from autoshard.passes.pipeline.stacks import Stacked, cut_stack, find_stack
-from autoshard.passes.pipeline.stages import Shape, Staged, make_stages
+from autoshard.passes.pipeline.shapes import shape_pipeline
+from autoshard.passes.pipeline.stages import Staged, make_stages
 from autoshard.passes.place import Placed, place, with_inner_constraints
 from autoshard.passes.prepare import prepare
 from autoshard.passes.propagate import propagate
@@ -85,7 +85,7 @@ def _with_fsdp_order(graph: Graph, placed: Placed, target: Target, request: Requ
         graph,
         placed.sharding,
         Bucketing(target.sizes, limit, fsdp.reduce_dtype),
-        request.batch_axes,
+        request.data_axes,
     )
 
 
@@ -94,7 +94,9 @@ def _partition_unstaged(captured: Captured, target: Target, request: Request) ->
         prepare(_prepared(captured, request)),
         request.microbatch.count if request.microbatch else 1,
     )
-    placed = place(graph, captured.leaves, captured.carried, target.sizes, request, count)
+    graph, placed = with_couplings_exposed(
+        graph, lambda g: place(g, captured.leaves, captured.carried, target.sizes, request, count)
+    )
     local, timed = partition(graph, placed.layout, captured.definition)
     if count > 1:
         weights = {local.inputs[index] for index in placed.weights}
@@ -113,7 +115,7 @@ def _partition_unstaged(captured: Captured, target: Target, request: Request) ->
             timeline, [*prologue_passes(timeline), *main_passes(timeline)], count, gathers_weight
         )
         passes = (
-            "twice, since the backward pass needs a value of the whole batch"
+            "twice, since later work needs a value of the whole batch"
             if timeline.couplings
             else "once"
         )
@@ -133,21 +135,16 @@ def _partition_staged(
         group_size(pipeline.axes, target.sizes),
         {**target.sizes, **dict.fromkeys(pipeline.axes, 1)},
     )
-    chunks = chunks_for_each_stage(pipeline, stages)
     batch = find_batch(leaves, graph.inputs, request.arguments, request.batch)
     rows = graph.inputs[batch[0]].shape[0] // group_size(request.batch_axes, sizes)
-    shape = Shape(stages, chunks, microbatch_count(pipeline, stages, chunks, rows or 1))
-    stacked = Stacked.uncut(graph, leaves, captured.carried)
-    if stages * chunks > 1 and (pipeline.split is None or isinstance(pipeline.split, str)):
-        others = [
-            dataclasses.replace(x, role=Role.STATE) if i in batch else x
-            for i, x in enumerate(leaves)
-        ]
-        if stack := find_stack(graph, others, pipeline.split):
-            stacked = cut_stack(graph, leaves, captured.carried, stack, stages, chunks)
-    graph = prepare(stacked.graph)
-    placed = place(
-        graph, stacked.leaves, stacked.carried, sizes, request, shape.microbatches, stacked.inputs
+    shape, stacked = shape_pipeline(
+        graph, leaves, captured.carried, batch, pipeline, stages, rows or 1
+    )
+    graph, placed = with_couplings_exposed(
+        prepare(stacked.graph),
+        lambda g: place(
+            g, stacked.leaves, stacked.carried, sizes, request, shape.microbatches, stacked.inputs
+        ),
     )
     local, timed = partition(graph, placed.layout, captured.definition)
     weights = {local.inputs[index] for index in placed.weights}
@@ -191,12 +188,12 @@ def partition_step(
         return dataclasses.replace(partitioned, notes=[*partitioned.notes, str(wide)])
 
 
-def _without_constraints(graph: Graph) -> Graph:
+def without_constraints(graph: Graph) -> Graph:
     def unconstrained(op: Op) -> Op:
         if op.name == "constraint":
             return dataclasses.replace(op, params={"constraint": None})
         if op.regions and op.name != "shard_map":
-            return op.rewired(op.inputs, regions=tuple(map(_without_constraints, op.regions)))
+            return op.rewired(op.inputs, regions=tuple(map(without_constraints, op.regions)))
         return op
 
     return Graph(graph.inputs, tuple(map(unconstrained, graph.ops)), graph.outputs)
@@ -209,7 +206,7 @@ def partition_initialiser(
 
     Flax constrains each new parameter by its metadata alone, which `wanted` already refines.
     """
-    graph = prepare(track_indices(_without_constraints(graph)))
+    graph = prepare(track_indices(without_constraints(graph)))
     flow, outputs = build_flow(graph, {})
     given = {outputs[position]: Constraint.exactly(p) for position, p in enumerate(wanted)}
     splits = propagate(flow, with_inner_constraints(flow, given), (), (), sizes)

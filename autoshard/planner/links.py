@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from autoshard.ir.collectives import Move, ring_traffic
 from autoshard.planner.hardware import Hardware
@@ -30,9 +30,11 @@ class Links:
     crowding: float
 
     @classmethod
-    def of(cls, mesh: Mesh, hardware: Hardware, stage_axes: Collection[str] = ()) -> "Links":
+    def of(
+        cls, mesh: Mesh | AbstractMesh, hardware: Hardware, stage_axes: Collection[str] = ()
+    ) -> "Links":
         room, inside = hardware.node_size or mesh.size, {}
-        if hardware.platform == "cpu" and hardware.node_size is None:
+        if hardware.platform == "cpu" and hardware.node_size is None and isinstance(mesh, Mesh):
             room = mesh.size // len({device.process_index for device in mesh.devices.flat})
         for axis, size in reversed(mesh.shape.items()):
             inside[axis] = min(size, room)

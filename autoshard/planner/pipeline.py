@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Value
 from autoshard.passes.pipeline.programs import FINISH, FIRST_PASS, StageProgram
-from autoshard.passes.pipeline.schedules import Timed, make_orders, simulate
+from autoshard.passes.pipeline.schedules import Timed, simulate
 from autoshard.passes.pipeline.script import Run, Script, Send
 from autoshard.passes.pipeline.stages import Staged
 from autoshard.planner.kernels import Fused
@@ -15,7 +15,7 @@ from autoshard.planner.links import Links
 from autoshard.planner.memory import Memory, Tally, into_donated, scratch
 from autoshard.planner.timing import Timing, time_program
 
-_DISPATCH_SECONDS = 1.2e-4
+DISPATCH_SECONDS = 1.2e-4
 """What the host takes to start one program or transfer."""
 
 
@@ -76,7 +76,7 @@ def time_pipeline(
     shape, timings = staged.shape, _program_timings(staged, script, fused, links)
     tasks = [program for program in staged.programs if program.work]
     timeline = simulate(
-        make_orders(staged.schedule, shape.stages, shape.chunks, shape.microbatches),
+        staged.orders,
         {p.work: timings[p].seconds for p in tasks if p.work},
         {p.work: {s.work for s in p.sources.values() if s.work} for p in tasks if p.work},
         shape.microbatches,
@@ -94,7 +94,7 @@ def time_pipeline(
     stages_on_a_host = (
         links.devices_in_node(staged.axes) if links.hardware.torus_dims is None else 1
     )
-    dispatch = _DISPATCH_SECONDS * max(calls.values()) * stages_on_a_host
+    dispatch = DISPATCH_SECONDS * max(calls.values()) * stages_on_a_host
     seconds = max(alone, dispatch)
     if cores := links.hardware.cores:
         busy = sum(timing.seconds for timing in by_stage.values()) / shape.stages
