@@ -18,7 +18,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import autoshard as ash
-from autoshard.runtime.checkpoint import restore, save
 from autoshard.runtime.checkpoint_folder import Folder
 from tests.support import (
     MEGATRON,
@@ -59,7 +58,7 @@ def trained(tmp_path_factory):
     step = parallel({"dp": 2, "tp": 4}, ash.FSDP("dp"), MEGATRON)
     state = step.init(make_state, BATCH)
     step(*state, BATCH)
-    save(path, state)
+    ash.save(path, state)
     saved = [leaf.copy() for leaf in host_leaves(state)]
     return path, saved, float(step(*state, BATCH))
 
@@ -67,7 +66,7 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def small(tmp_path):
     state = {"w": on(dp8(), normal(8, 4), "dp"), "step": 3}
-    save(tmp_path / "small", state)
+    ash.save(tmp_path / "small", state)
     return tmp_path / "small", state
 
 
@@ -84,7 +83,7 @@ def test_state_from_8_devices_goes_on_elsewhere(trained, shape, strategies, capl
     step = parallel(shape, *strategies)
     like = step.init(make_state, BATCH)
     step(*like, BATCH)
-    state = restore(path, like)
+    state = ash.restore(path, like)
     assert_identical(host_leaves(state), saved)
     for got, wanted in zip(jax.tree.leaves(state), jax.tree.leaves(like), strict=True):
         assert got.sharding == wanted.sharding
@@ -98,7 +97,7 @@ def test_a_plans_shardings_are_enough_to_restore(trained):
     path, saved, next_loss = trained
     step = parallel({"dp": 4}, ash.FSDP("dp"))
     shardings = step.plan(*nnx.eval_shape(make_state), BATCH).shardings[:2]
-    state = restore(path, shardings)
+    state = ash.restore(path, shardings)
     assert_identical(host_leaves(state), saved)
     assert [x.sharding for x in jax.tree.leaves(state)] == jax.tree.leaves(shardings)
     assert_same(step(*state, BATCH), np.float32(next_loss))
@@ -106,13 +105,13 @@ def test_a_plans_shardings_are_enough_to_restore(trained):
 
 def test_abstract_state_with_no_placements_runs_on_one_device(trained):
     path, _, next_loss = trained
-    state = restore(path, nnx.eval_shape(make_state))
+    state = ash.restore(path, nnx.eval_shape(make_state))
     assert_same(nnx.jit(train_step)(*state, BATCH), np.float32(next_loss))
 
 
 def test_an_entry_that_is_none_is_not_read(trained):
     path, saved, _ = trained
-    model, nothing = restore(path, (make_state()[0], None))
+    model, nothing = ash.restore(path, (make_state()[0], None))
     assert nothing is None
     assert_identical(host_leaves(model), saved[:8])
 
@@ -128,7 +127,7 @@ def test_plain_orbax_reads_it(trained):
 def test_plain_orbax_reads_it_into_a_target(tmp_path):
     weights = {"w": on(dp8(), normal(8, 4), "dp")}
     state = weights, optax.adamw(0.1).init(weights), 3
-    save(tmp_path / "c", state)
+    ash.save(tmp_path / "c", state)
     restored = ocp.StandardCheckpointer().restore(tmp_path / "c", state)
     assert_identical(restored, state)
     assert restored[0]["w"].sharding == weights["w"].sharding
@@ -152,11 +151,11 @@ class Tied(nnx.Module):
 def test_a_module_keeps_its_ties_and_its_random_stream(tmp_path, form):
     model, x = Tied(1), normal(8, 4)
     model(x)
-    save(tmp_path / "c", model)
+    ash.save(tmp_path / "c", model)
     like = Tied(2) if form == "real" else nnx.eval_shape(lambda: Tied(2))
     if form == "shardings":
         like = ash.parallelize(dp8())(Tied.__call__).plan(like, x).shardings[0]
-    restored = restore(tmp_path / "c", like)
+    restored = ash.restore(tmp_path / "c", like)
     assert restored.second.kernel is restored.first.kernel
     assert restored.seen["epoch"] == 1
     assert_same(restored(x), model(x))
@@ -178,13 +177,13 @@ def test_a_train_state_with_boxes_goes_back_into_its_compiled_step(tmp_path, cap
         return state.apply_gradients(grads=grads)
 
     state = step(step(*step.init(make, BATCH), BATCH), BATCH)
-    save(tmp_path / "c", state)
-    restored = restore(tmp_path / "c", state)
+    ash.save(tmp_path / "c", state)
+    restored = ash.restore(tmp_path / "c", state)
     assert jax.tree.map(jax.typeof, restored) == jax.tree.map(jax.typeof, state)
     with caplog.at_level(logging.WARNING), jax.log_compiles():
         assert_identical(step(restored, BATCH), step(state, BATCH))
     assert "Compiling" not in caplog.text
-    fresh = restore(tmp_path / "c", *make())
+    fresh = ash.restore(tmp_path / "c", *make())
     assert (type(fresh.step), fresh.step) == (int, 2)
     assert "params.kernel" in json.loads((tmp_path / "c/autoshard.json").read_text())["leaves"]
 
@@ -219,19 +218,19 @@ def assert_equal_leaves(got, expected):
 
 
 def test_every_kind_of_leaf_comes_back(tmp_path):
-    save(tmp_path / "c", odd_state(1))
-    assert_equal_leaves(restore(tmp_path / "c", odd_state(0)), odd_state(1))
+    ash.save(tmp_path / "c", odd_state(1))
+    assert_equal_leaves(ash.restore(tmp_path / "c", odd_state(0)), odd_state(1))
 
 
 def test_a_checkpoint_of_format_version_1_still_opens():
-    """The fixture is `save(path, odd_state(1))` by the first release. Never write it anew."""
-    assert_equal_leaves(restore(VERSION_1, odd_state(0)), odd_state(1))
+    """The fixture is `ash.save(path, odd_state(1))` by the first release. Never write it anew."""
+    assert_equal_leaves(ash.restore(VERSION_1, odd_state(0)), odd_state(1))
 
 
 @pytest.mark.parametrize("state", [np.arange(3), 7, [np.zeros(0)]])
 def test_the_least_states(tmp_path, state):
-    save(str(tmp_path), state)
-    assert_equal_leaves(restore(str(tmp_path), state), state)
+    ash.save(str(tmp_path), state)
+    assert_equal_leaves(ash.restore(str(tmp_path), state), state)
 
 
 def test_a_relative_path_and_an_ambient_mesh(tmp_path, monkeypatch):
@@ -242,8 +241,8 @@ def test_a_relative_path_and_an_ambient_mesh(tmp_path, monkeypatch):
         def make():
             return {"w": jnp.arange(8.0, out_sharding=P("dp")), "key": jax.random.key(1)}
 
-        save("runs/a", make())
-        assert_equal_leaves(restore("runs/a", jax.eval_shape(make))["w"], make()["w"])
+        ash.save("runs/a", make())
+        assert_equal_leaves(ash.restore("runs/a", jax.eval_shape(make))["w"], make()["w"])
 
 
 def test_state_may_be_donated_while_it_is_being_written(tmp_path, monkeypatch):
@@ -253,12 +252,12 @@ def test_state_may_be_donated_while_it_is_being_written(tmp_path, monkeypatch):
     state = {"device": on(dp8(), values, "dp") + 0, "host": values.copy()}
     clear = jax.jit(lambda x: x * 0, donate_argnums=0)
     clear(state["device"] + 0)
-    pending = save(tmp_path / "c", state, wait=False)
+    pending = ash.save(tmp_path / "c", state, wait=False)
     state["device"] = clear(state["device"]).block_until_ready()
     state["host"][:] = 0
     assert not (tmp_path / "c").exists()
     may_finish.set()
-    assert_identical(restore(tmp_path / "c", state), {"device": values, "host": values})
+    assert_identical(ash.restore(tmp_path / "c", state), {"device": values, "host": values})
     pending.wait()
 
 
@@ -268,10 +267,10 @@ def test_a_failed_background_save_is_raised_and_loses_nothing(small, monkeypatch
 
     path, state = small
     monkeypatch.setattr(Folder, "publish", no_space)
-    save(path, state | {"step": 4}, wait=False)
+    ash.save(path, state | {"step": 4}, wait=False)
     with pytest.raises(ash.ShardingError, match=r"Cannot write .*No space left"):
-        restore(path, state)
-    assert restore(path, state)["step"] == 3
+        ash.restore(path, state)
+    assert ash.restore(path, state)["step"] == 3
 
 
 @pytest.mark.parametrize("renames", [0, 1])
@@ -288,10 +287,10 @@ def test_a_crash_while_overwriting_leaves_the_old_checkpoint(small, monkeypatch,
 
     with monkeypatch.context() as patch, pytest.raises(ash.ShardingError, match="power cut"):
         patch.setattr(Path, "rename", crashing)
-        save(path, state | {"step": 4})
-    assert restore(path, state)["step"] == 3
-    save(path, state | {"step": 5})
-    assert restore(path, state)["step"] == 5
+        ash.save(path, state | {"step": 4})
+    assert ash.restore(path, state)["step"] == 3
+    ash.save(path, state | {"step": 5})
+    assert ash.restore(path, state)["step"] == 5
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -303,7 +302,7 @@ def test_save_deletes_nothing_but_a_checkpoint(small, target):
         file.parent.mkdir(exist_ok=True)
         file.write_text("mine")
     with pytest.raises(ash.ShardingError, match=r"todo\.txt"):
-        save(path.parent / target, state)
+        ash.save(path.parent / target, state)
     assert [file.read_text() for file in files] == ["mine"] * 2
 
 
@@ -315,10 +314,10 @@ def test_any_truncated_or_lost_file_is_named(small):
         content = file.read_bytes()
         file.write_bytes(content[: len(content) // 2])
         with pytest.raises(ash.ShardingError, match=f"{file.name} is truncated"):
-            restore(path, state)
+            ash.restore(path, state)
         file.unlink()
         with pytest.raises(ash.ShardingError, match=f"{file.name} is missing|no {file.name}"):
-            restore(path, state)
+            ash.restore(path, state)
         file.write_bytes(content)
 
 
@@ -327,7 +326,7 @@ def test_a_file_of_zeros_is_damage(small):
     for file in path.rglob("d/*"):
         file.write_bytes(bytes(file.stat().st_size))
     with pytest.raises(ash.ShardingError, match="is damaged"):
-        restore(path, state)
+        ash.restore(path, state)
 
 
 def test_what_is_not_a_checkpoint_is_explained(small):
@@ -344,7 +343,7 @@ def test_what_is_not_a_checkpoint_is_explained(small):
         "gs://bucket/run": "is a URL",
     }.items():
         with pytest.raises(ash.ShardingError, match=message):
-            restore(wrong, state)
+            ash.restore(wrong, state)
 
 
 @pytest.mark.parametrize(
@@ -360,14 +359,14 @@ def test_what_is_not_a_checkpoint_is_explained(small):
 def test_another_models_checkpoint_is_refused(small, change, message):
     path, state = small
     with pytest.raises(ash.ShardingError, match=f"(?s)another model.*{message}"):
-        restore(path, state | change)
+        ash.restore(path, state | change)
 
 
 def test_a_sharding_that_does_not_fit_is_refused(small):
     path, state = small
     for spec in (P(None, "dp"), P(None, None, "dp")):
         with pytest.raises(ash.ShardingError, match=r"w was saved as .* does not split"):
-            restore(path, state | {"w": NamedSharding(dp8(), spec)})
+            ash.restore(path, state | {"w": NamedSharding(dp8(), spec)})
 
 
 def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
@@ -382,9 +381,9 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
         ({}, "nothing to save"),
     ]:
         with pytest.raises(ash.ShardingError, match=message):
-            save(tmp_path / "c", state)
+            ash.save(tmp_path / "c", state)
     with pytest.raises(ash.ShardingError, match=r"save\(path, state\)"):
-        save({"x": 1}, tmp_path / "c")
+        ash.save({"x": 1}, tmp_path / "c")
     with pytest.raises(ash.ShardingError, match="outside jit"):
-        jax.jit(lambda x: save(tmp_path / "c", x))(1.0)
+        jax.jit(lambda x: ash.save(tmp_path / "c", x))(1.0)
     assert not list(tmp_path.iterdir())

@@ -9,7 +9,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import autoshard as ash
-from autoshard.runtime.checkpoint import restore, save
 from tests.processes import run_source
 from tests.runtime.test_checkpoint import assert_identical, make_state
 from tests.support import assert_same, host_leaves, regression_batch, train_step
@@ -20,7 +19,6 @@ SCRIPT = """
     from pathlib import Path
     from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
     from autoshard.runtime import checkpoint_orbax
-    from autoshard.runtime.checkpoint import restore, save
 
     folder, index = Path(sys.argv[1]), jax.process_index()
     ROWS = np.arange(32, dtype=np.float32).reshape(8, 4)
@@ -55,21 +53,21 @@ SCRIPT = """
 
     halves = jax.devices()[:2], jax.devices()[2:]
     state = make(3, *halves)
-    save(folder / "c", make(2, *halves))
-    save(folder / "c", state, wait=False)
-    swapped = restore(folder / "c", make(1, *halves[::-1]))
+    ash.save(folder / "c", make(2, *halves))
+    ash.save(folder / "c", state, wait=False)
+    swapped = ash.restore(folder / "c", make(1, *halves[::-1]))
     report(shards(swapped) == shards(make(3, *halves[::-1])))
-    report(shards(restore(folder / "alone", {"w": state["spread"]})))
+    report(shards(ash.restore(folder / "alone", {"w": state["spread"]})))
 
     like = {"w": state["spread"]}
     errors = {
-        "is missing": lambda: restore(folder / ["alone", "absent"][index], like),
-        "is truncated": lambda: restore(folder / "truncated", like),
-        "another model": lambda: restore(folder / "alone", state),
-        "step differs": lambda: save(folder / "d", {"step": index}),
-        "disagree on the structure": lambda: save(folder / "d", {str(index): 0}),
-        "file system that they share": lambda: save(folder / f"own-{index}", state),
-        "would delete": lambda: save(folder, state),
+        "is missing": lambda: ash.restore(folder / ["alone", "absent"][index], like),
+        "is truncated": lambda: ash.restore(folder / "truncated", like),
+        "another model": lambda: ash.restore(folder / "alone", state),
+        "step differs": lambda: ash.save(folder / "d", {"step": index}),
+        "disagree on the structure": lambda: ash.save(folder / "d", {str(index): 0}),
+        "file system that they share": lambda: ash.save(folder / f"own-{index}", state),
+        "would delete": lambda: ash.save(folder, state),
     }
     report({message: failure(action) for message, action in errors.items()})
 
@@ -79,10 +77,10 @@ SCRIPT = """
     handler = checkpoint_orbax._ShardsHandler
     working = handler.serialize
     handler.serialize = no_space if index == 1 else working
-    report(failure(lambda: save(folder / "c", make(4, *halves))))
+    report(failure(lambda: ash.save(folder / "c", make(4, *halves))))
     handler.serialize = working
 
-    save(folder / "at exit", state, wait=False)
+    ash.save(folder / "at exit", state, wait=False)
 """
 
 
@@ -90,7 +88,7 @@ SCRIPT = """
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     for name in ("alone", "truncated"):
-        save(folder / name, {"w": ROWS})
+        ash.save(folder / name, {"w": ROWS})
     (folder / "truncated/manifest.ocdbt").write_bytes(b"")
     return folder, run_source(SCRIPT, folder, processes=2, devices=2)
 
@@ -122,26 +120,26 @@ def test_one_process_reads_what_two_wrote(job, name):
     key = jax.random.key(3)
     expected = {"spread": ROWS * 3, "stages": [ROWS + 3, ROWS - 3], "empty": ROWS[:0], "step": 3}
     expected |= {"stage key": key, "own key": key}
-    assert_identical(restore(folder / name, expected | {"spread": sharding}), expected)
+    assert_identical(ash.restore(folder / name, expected | {"spread": sharding}), expected)
     assert len(list((folder / name).glob("ocdbt.process_*"))) == 2
 
 
 @pytest.mark.slow
 def test_a_pipeline_in_two_processes_resumes_as_fsdp_in_four_and_then_in_one(tmp_path):
     source = """
-        from tests.runtime.test_checkpoint import BATCH, make_state, parallel, restore, save
+        from tests.runtime.test_checkpoint import BATCH, make_state, parallel
 
         if jax.process_count() == 2:
             pipeline = ash.Pipeline("pp", split="blocks", microbatches=2)
             step = parallel({"pp": 2, "dp": 2}, pipeline, ash.FSDP("dp"))
             state = step.init(make_state, BATCH)
-            save(sys.argv[1], state)
+            ash.save(sys.argv[1], state)
         else:
             step = parallel({"dp": 4}, ash.FSDP("dp"))
             state = step.init(make_state, BATCH)
-        state = restore(sys.argv[1], state)
+        state = ash.restore(sys.argv[1], state)
         report(float(step(*state, BATCH)))
-        save(sys.argv[1], state)
+        ash.save(sys.argv[1], state)
     """
     losses = [
         run_source(source, tmp_path, processes=processes, devices=4 // processes)[-1][0]
@@ -150,4 +148,4 @@ def test_a_pipeline_in_two_processes_resumes_as_fsdp_in_four_and_then_in_one(tmp
     state, batch = make_state(), regression_batch()
     expected = [train_step(*state, batch) for _ in losses]
     assert_same(list(np.float32(losses)), expected)
-    assert_same(host_leaves(restore(tmp_path, state)), host_leaves(state))
+    assert_same(host_leaves(ash.restore(tmp_path, state)), host_leaves(state))
