@@ -21,9 +21,11 @@ PATIENCE_SECONDS = 3600
 class Team:
     """Some processes, each of which calls `exchange` as often as the others."""
 
-    def __init__(self, processes: tuple[int, ...]) -> None:
+    def __init__(self, processes: tuple[int, ...], channel: str = "steps") -> None:
+        """Threads that exchange at the same time need a `channel` each."""
         self.processes, self.own = processes, jax.process_index()
-        self._name, self._round = f"autoshard/{zlib.crc32(repr(processes).encode())}", 0
+        self._name = f"autoshard/{channel}/{zlib.crc32(repr(processes).encode())}"
+        self._round = 0
         self._tables: collections.deque[dict[int, Any]] = collections.deque([{}, {}], maxlen=2)
         self._stale_key: str | None = None
 
