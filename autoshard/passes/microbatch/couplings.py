@@ -118,7 +118,8 @@ class Couplings:
                 depth, self._round.get(self._flow.producers.get(value, node), 0) + is_coupling
             )
         self._round[node] = depth
-        for known in (self._learned, self._from_batch, gradients):
+        runs_again = node in self._per_example and not self._updated.isdisjoint(node.operands)
+        for known in (self._learned, self._from_batch, *([] if runs_again else [gradients])):
             if not known.isdisjoint(node.operands):
                 known.update(node.results)
         if node in self._per_example:

@@ -15,7 +15,7 @@ from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.origin import Origin, Phase
 from autoshard.ir.time_axis import TIME
-from autoshard.passes.microbatch.timeline import Timeline, ancestors, is_sink
+from autoshard.passes.microbatch.timeline import Timeline, is_sink
 
 
 def _estimate(sink: Op, count: int) -> Op:
@@ -39,14 +39,38 @@ def _with_estimates(op: Op, count: int) -> Op:
     return op.rewired(op.inputs, regions=tuple(regions))
 
 
+def _serving(graph: Graph, timed: Collection[Value], per_example: set[Op]) -> set[Op]:
+    """`per_example`, and what leads to it other than through an update.
+
+    An update waits for the whole batch's gradients, even if the model then runs again.
+    """
+    gradients: set[Value] = set()
+    updates = set()
+    for op in graph.ops:
+        read = gradients.intersection(op.inputs)
+        runs_again = op in per_example and not all(value in timed for value in read)
+        if op.origin.phase is Phase.BACKWARD or (read and not runs_again):
+            gradients.update(op.outputs)
+            if op.origin.phase is Phase.OUTSIDE and op not in per_example:
+                updates.add(op)
+    serving, needed = set(per_example), set[Value]()
+    for op in reversed(graph.ops):
+        if op in serving or (op not in updates and not needed.isdisjoint(op.outputs)):
+            serving.add(op)
+            needed.update(op.inputs)
+    return serving
+
+
 def settle(
     graph: Graph, timed: Collection[Value], weights: Collection[Value], count: int, local: bool
 ) -> Graph:
     """Afterwards, a value leaves the loop only through a sink."""
     timeline = Timeline(graph, timed, weights)
     per_example = {op for op in graph.ops if any(value in timed for value in op.outputs)}
-    serving = ancestors(graph, per_example)
-    estimated = {op for op in timeline.couplings if local and op.name == Move.ALL_REDUCE}
+    serving = _serving(graph, timed, per_example)
+    estimated = {
+        op for op in timeline.couplings if local and op.name == Move.ALL_REDUCE and op in serving
+    }
     inside: dict[Value, str] = {}  # With the reduction that each would leave the loop by.
     outside: dict[Value, Value] = {}
     late: set[Value] = set()

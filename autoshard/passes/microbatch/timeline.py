@@ -59,11 +59,11 @@ class Timeline:
         return self.producers.get(sink.inputs[0], sink)
 
     def check_one_round(self) -> None:
-        """Operations with several results, like scans, can chain sums that look unrelated."""
+        """Placement misses some rounds: a scan, say, can chain sums that look unrelated."""
         for sink in self.couplings:
             if sink.inputs[0] in self.late:
                 raise CouplingError(
-                    f"{sink.origin.source}: this value of the whole batch comes out of a loop or "
-                    "barrier that waits for another, so two passes cannot be exact. Compute it "
-                    "apart, or do without micro-batches."
+                    f"{sink.origin.source}: this value of the whole batch waits for another, and "
+                    "work on single examples follows, so two passes cannot be exact. Move that "
+                    "work to a step of its own, or do without micro-batches."
                 )

@@ -141,6 +141,15 @@ class Chunks:
         modules = self._assign_forward(cuts)
         self._assign_backward(len(cuts), modules, self._only_serving(gradient_of))
 
+    def first_readers(self) -> dict[Value, int]:
+        """The first chunk that needs each value, itself or through floating operations."""
+        readers: dict[Value, int] = {}
+        for op in reversed(self._graph.ops):
+            later = [readers[value] for value in op.outputs if value in readers]
+            if (chunk := self.chunk_of.get(op, min(later, default=None))) is not None:
+                readers |= {value: min(chunk, readers.get(value, chunk)) for value in op.inputs}
+        return readers
+
     def _made_in(self, value: Value) -> int:
         return self.chunk_of[self._timeline.producers[value]]
 

@@ -1,12 +1,22 @@
 """Settles what a `Pipeline` leaves open, and refuses what cannot fit together."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from autoshard.errors import CouplingError, ShardingError
 from autoshard.ir.graph import Op
 from autoshard.strategies import Pipeline
 
 _MICROBATCHES_FOR_EACH_STAGE = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A pipeline's numbers: stages, chunks on each, and micro-batches."""
+
+    stages: int
+    chunks: int
+    microbatches: int
 
 
 def chunks_for_each_stage(pipeline: Pipeline, stages: int) -> int:
@@ -36,14 +46,15 @@ def wrong_number_of_cuts(cuts: int, stages: int, chunks: int) -> ShardingError:
 
 def microbatch_count(pipeline: Pipeline, stages: int, chunks: int, rows: int) -> int:
     """As given, or the most that divide a device's `rows`, up to four for each stage."""
-    in_groups = pipeline.schedule == "interleaved" or (chunks > 1 and pipeline.schedule == "auto")
     limit = _MICROBATCHES_FOR_EACH_STAGE * stages
     counts = (
         [pipeline.microbatches]
         if pipeline.microbatches
         else [n for n in range(1, limit + 1) if rows % n == 0]
     )
-    fitting = [count for count in counts if not in_groups or count % stages == 0]
+    fitting = [count for count in counts if count % stages == 0]
+    if pipeline.schedule != "interleaved":
+        return (fitting if fitting and chunks > 1 and pipeline.schedule == "auto" else counts)[-1]
     if not fitting:
         raise ShardingError(
             f"An interleaved schedule needs a multiple of {stages} micro-batches, one for each "
@@ -53,7 +64,7 @@ def microbatch_count(pipeline: Pipeline, stages: int, chunks: int, rows: int) ->
 
 
 def choose_schedule(
-    pipeline: Pipeline, chunks: int, coupling: Op | None, turn: Op | None
+    pipeline: Pipeline, shape: Shape, coupling: Op | None, turn: Op | None
 ) -> tuple[str, list[str]]:
     """The schedule, and a note if a `coupling` or a `turn` into a third sweep forced it."""
     remedy = ""
@@ -63,8 +74,10 @@ def choose_schedule(
             remedy = ", or coupling='local', which changes results"
     elif turn is not None:
         cause = f"the step goes through the stages again, at {turn.origin.source}"
+    elif pipeline.schedule == "auto" and shape.chunks > 1 and shape.microbatches % shape.stages:
+        cause = f"interleaving needs a multiple of {shape.stages} micro-batches"
     else:
-        automatic = "interleaved" if chunks > 1 else "1f1b"
+        automatic = "interleaved" if shape.chunks > 1 else "1f1b"
         return automatic if pipeline.schedule == "auto" else pipeline.schedule, []
     if pipeline.schedule not in ("auto", "gpipe"):
         raise CouplingError(

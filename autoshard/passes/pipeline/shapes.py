@@ -7,21 +7,12 @@ from autoshard.ir.flops import flops
 from autoshard.ir.graph import Graph
 from autoshard.ir.leaves import Leaf, Role, covered_leaves
 from autoshard.ir.origin import Phase
-from autoshard.passes.pipeline.options import chunks_for_each_stage, microbatch_count
+from autoshard.passes.pipeline.options import Shape, chunks_for_each_stage, microbatch_count
 from autoshard.passes.pipeline.stacks import Stacked, cut_stack
 from autoshard.strategies import Pipeline
 
 _WORTH_CUTTING = 0.25
 """The least work of a further stack, as a share of the costliest one's."""
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A pipeline's numbers: stages, chunks on each, and micro-batches."""
-
-    stages: int
-    chunks: int
-    microbatches: int
 
 
 @dataclass

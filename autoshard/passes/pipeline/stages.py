@@ -14,11 +14,10 @@ from autoshard.passes.microbatch.timeline import Timeline
 from autoshard.passes.microbatch.unroll import Unrolled
 from autoshard.passes.pipeline import cuts
 from autoshard.passes.pipeline.chunks import Chunks
-from autoshard.passes.pipeline.options import choose_schedule
+from autoshard.passes.pipeline.options import Shape, choose_schedule
 from autoshard.passes.pipeline.programs import StageProgram, split_programs
 from autoshard.passes.pipeline.remat import check_remats
 from autoshard.passes.pipeline.schedules import Orders, Timed, make_orders, simulate
-from autoshard.passes.pipeline.shapes import Shape
 from autoshard.passes.pipeline.stacks import PIECE, Stacked
 from autoshard.passes.pipeline.sweeps import find_sweeps
 from autoshard.passes.pipeline.waves import assign_stages, find_owners, reductions_of_state
@@ -123,7 +122,7 @@ def make_stages(
     check_remats(graph, chunks)
     sweeps = find_sweeps(timeline, chunks.chunk_of, last)
     coupling = next(iter(timeline.couplings), None)
-    schedule, notes = choose_schedule(pipeline, shape.chunks, coupling, sweeps.turn)
+    schedule, notes = choose_schedule(pipeline, shape, coupling, sweeps.turn)
     if schedule == "zero-bubble":
         sweeps.put_off_weight_gradients(timeline)
     # Losses that nothing returns have shown the way through the stages, and can go now.
@@ -151,6 +150,7 @@ def make_stages(
     ]
     totals = {each.add.outputs[0]: task[1] % stages for each, task in adding.items()}
     owned = {value: homes[owner] for value, owner in owners.items() if owner in homes}
+    readers = chunks.first_readers()
     # Optimizer state lives where its update runs, and only then can its own sums be placed.
     for _ in range(2):
         late_stages = assign_stages(
@@ -158,7 +158,8 @@ def make_stages(
         )
         made_on = {value: stage for op, stage in late_stages.items() for value in op.outputs}
         for position, index in stacked.carried.items():
-            homes.setdefault(graph.inputs[index], made_on.get(graph.outputs[position], 0))
+            reader = readers.get(graph.inputs[index], 0) % stages
+            homes.setdefault(graph.inputs[index], made_on.get(graph.outputs[position], reader))
     output_stages = [
         homes[graph.inputs[stacked.carried[position]]]
         if position in stacked.carried
