@@ -3,6 +3,7 @@
 import functools
 import importlib
 
+import jax
 import numpy as np
 import pytest
 
@@ -159,5 +160,9 @@ def test_batch_norm_is_refused_by_name_and_trains_with_local_statistics():
     ):
         ash.parallelize(mesh, ash.Pipeline("pp"))(job.step).plan(*state, job.batch(0))
     step = ash.parallelize(mesh, ash.Pipeline("pp", microbatches=2, coupling="local"))(job.step)
-    _, losses = train(job, step, state, 12)
-    assert np.mean(losses[-3:]) < 0.7 * losses[0]
+    batch, single = job.batch(0), jax.jit(job.step)
+    halves = [{name: np.split(x, 2)[i] for name, x in batch.items()} for i in range(2)]
+    # SGD and running averages are linear, so the step is the mean of each half's own step.
+    apart = [jax.tree.leaves(single(*state, half)) for half in halves]
+    for got, first, second in zip(jax.tree.leaves(step(*state, batch)), *apart, strict=True):
+        np.testing.assert_allclose(got, (first + second) / 2, rtol=1e-4, atol=1e-5)

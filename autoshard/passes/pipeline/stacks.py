@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from jax import lax
 
 from autoshard.errors import ShardingError
-from autoshard.ir.flops import flops
 from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
-from autoshard.ir.leaves import Leaf, Role, covered_leaves
-from autoshard.ir.origin import Origin, Phase
+from autoshard.ir.leaves import Leaf
+from autoshard.ir.origin import Origin
 from autoshard.ir.placement import Constraint
 from autoshard.passes.flow import build_flow
 from autoshard.passes.layout import Layout, lay_out
@@ -66,25 +65,6 @@ class Stacked:
             [[i] for i in range(len(side))] for side in (graph.inputs, graph.outputs)
         )
         return cls(graph, list(leaves), carried, inputs, outputs)
-
-
-def find_stack(graph: Graph, leaves: Sequence[Leaf], path: str | None) -> list[int]:
-    """The weights of the costliest scan over layers, among those under `path` if it is given."""
-    weights = {
-        i: leaf for i, leaf in enumerate(leaves) if leaf.role in (Role.PARAMETER, Role.PLAIN)
-    }
-    sources = {graph.inputs[i]: i for i in (covered_leaves(path, weights) if path else weights)}
-    stacks = []
-    for op in graph.ops:
-        if op.name == "scan" and op.origin.phase is not Phase.BACKWARD:
-            sliced = op.inputs[op.params["constants"] + op.params["carried"] :]
-            if found := [
-                sources[value] for value in sliced if value in sources and len(value.shape) > 2
-            ]:
-                stacks.append((flops(op), found))
-        elif op.name in ("convert_element_type", "constraint") and op.inputs[0] in sources:
-            sources[op.outputs[0]] = sources[op.inputs[0]]
-    return max(stacks, key=lambda stack: stack[0])[1] if stacks else []
 
 
 def _piece_of(value: Value, dim: int, count: int) -> Value:

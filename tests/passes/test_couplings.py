@@ -1,0 +1,139 @@
+"""Values of the whole batch inside scans, conds and remats, and those that only metrics need."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import autoshard as ash
+from tests.support import DP, assert_same, check, normal
+
+X = normal(8, 8)
+LAYERS = {f"layer_{i}": normal(8, 8, seed=i) / 2 for i in range(2)}
+STACK = {"layers": normal(4, 8, 8) / 2}
+MESH = {"pp": 2, "dp": 2}
+
+over_time = pytest.mark.parametrize(
+    "strategy", [ash.Microbatch(2), ash.Pipeline("pp", microbatches=2)], ids=["loop", "pipeline"]
+)
+
+
+def exact(step, *args, strategy, batch_split=DP):
+    return check(step, *args, mesh=ash.make_mesh(MESH), strategies=(batch_split, strategy))
+
+
+def has_two_passes(plan):
+    return any("later work needs a value of the whole batch" in note for note in plan.notes)
+
+
+def model(params, x):
+    for w in params.values():
+        x = jnp.tanh(x @ w)
+    return x
+
+
+def balanced(x, w):
+    y = jnp.tanh(x @ w)
+    return y, (y.mean(0) * (y > 0).mean(0)).sum()
+
+
+@over_time
+@pytest.mark.parametrize("layer", [balanced, jax.checkpoint(balanced)], ids=["plain", "remat"])
+def test_a_balance_loss_in_scanned_layers(layer, strategy):
+    def loss(params, x):
+        y, balance = lax.scan(layer, x, params["layers"])
+        return (y**2).mean() + balance.sum()
+
+    step = jax.value_and_grad(loss)
+    plan = exact(step, STACK, X, strategy=strategy, batch_split=ash.FSDP("dp"))
+    assert has_two_passes(plan)
+    assert any("unrolled" in note for note in plan.notes)
+    assert not any("params.layers" in c.reason for c in plan.collectives if c.axes == ("pp",))
+
+
+@over_time
+def test_a_balance_loss_under_remat(strategy):
+    def loss(params, x):
+        total = 0
+        for w in params.values():
+            x, balance = jax.checkpoint(balanced)(x, w)
+            total += balance
+        return (x**2).mean() + total
+
+    assert has_two_passes(exact(jax.grad(loss), LAYERS, X, strategy=strategy))
+
+
+@over_time
+def test_a_count_of_labels_under_remat_is_no_coupling(strategy):
+    @jax.checkpoint
+    def head(y, kept):
+        return (jnp.sin(y) * kept).sum() / kept.sum()
+
+    gradient = jax.grad(lambda params, x: head(model(params, x), x > 0))
+    assert not has_two_passes(exact(gradient, LAYERS, X, strategy=strategy))
+
+
+@over_time
+def test_metrics_cost_no_second_pass(strategy):
+    def loss(params, logs, x):
+        y = model(params, x)
+        size = lax.cond(logs, lambda: jnp.sqrt((y**2).mean()), lambda: 0.0)
+        return (y**2).mean(), lax.stop_gradient((y.sum(1).std(), size))
+
+    plan = exact(jax.grad(loss, has_aux=True), LAYERS, True, X, strategy=strategy)
+    assert not has_two_passes(plan)
+
+
+def normalising_scan(params, x, length=3):
+    def layer(x, _):
+        y = model(params, x)
+        return y - y.mean(0), None
+
+    return lax.scan(layer, x, length=length)[0]
+
+
+def three_updates(params, x):
+    for _ in range(3):
+        grads = jax.grad(lambda params: model(params, x).sum())(params)
+        params = jax.tree.map(jnp.subtract, params, grads)
+    return params
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (normalising_scan, "more such values follow"),
+        (three_updates, "more such values follow"),
+        (lambda p, x: normalising_scan(p, x, 10_000), "scan of more than 256"),
+        (lambda p, x: lax.while_loop(lambda x: x.sum() > 1, lambda x: model(p, x), x), "a while"),
+    ],
+)
+def test_what_two_passes_cannot_do_is_refused(step, message):
+    parallel = ash.parallelize(ash.make_mesh(MESH), DP, ash.Microbatch(2))(step)
+    with pytest.raises(ash.CouplingError, match=rf"test_couplings.py:\d+.*{message}"):
+        parallel.plan(LAYERS, X)
+
+
+@over_time
+def test_local_statistics_leave_an_update_to_the_whole_batchs_gradient(strategy):
+    """As in a GAN, where the generator's step sees the updated discriminator."""
+
+    def loss(params, x):
+        for w in params.values():
+            x = x @ w
+            x = jnp.tanh(x - x.mean(0))
+        return (x**3).mean()
+
+    def step(params, x, loss=loss):
+        grads = jax.grad(loss)(params, x)
+        params = jax.tree.map(lambda p, g: p - g / jnp.linalg.norm(g), params, grads)
+        return params, loss(params, x)
+
+    def by_halves(params, x):
+        return (loss(params, x[:4]) + loss(params, x[4:])) / 2
+
+    local = dataclasses.replace(strategy, coupling="local")
+    parallel = ash.parallelize(ash.make_mesh({"pp": 2}), local)(step)
+    assert_same(parallel(LAYERS, X), jax.jit(lambda *args: step(*args, by_halves))(LAYERS, X))
