@@ -1,18 +1,19 @@
 # Llama 3.1 405B on 128 nodes of 8 H100s, with 16M tokens in a step.
 # Tensor parallelism stays inside a node. Only activations between stages, and once a step the
-# gradients and the updated weights, cross the network. The 126 layers don't divide among 8
+# gradients and the updated weights, cross the network. The 126 layers don't divide among 16
 # stages, so they aren't scanned, and the cuts go where they balance the stages' work.
 hardware: {chip: h100, count: 1024}
-mesh: {pp: 8, dp: 16, tp: 8}
+mesh: {pp: 16, dp: 8, tp: 8}
 
 strategies:
-  - Pipeline: {axis: pp, microbatches: 128, schedule: 1f1b}
+  - Pipeline: {axis: pp, microbatches: 256, schedule: 1f1b}
   - FSDP: {axis: dp, stage: 1}
   - TensorParallel:
       axis: tp
       column: [blocks.*.attn.q, blocks.*.attn.k, blocks.*.attn.v, blocks.*.mlp.gate, blocks.*.mlp.up]
       row: [blocks.*.attn.out, blocks.*.mlp.down]
       vocab: [embed, head]
+      sequence: true
 
 model:
   llama:

@@ -11,6 +11,7 @@ strategies:
       column: [blocks.*.attn.q, blocks.*.attn.k, blocks.*.attn.v, blocks.*.mlp.gate, blocks.*.mlp.up]
       row: [blocks.*.attn.out, blocks.*.mlp.down]
       vocab: [embed, head]
+      sequence: true
   - Microbatch: 4
 
 model:

@@ -16,7 +16,7 @@ from autoshard.config import load_config, loading
 from autoshard.config.settings import LlamaSettings, TrainingSettings
 from autoshard.planner.hardware import Hardware
 from autoshard.planner.virtual import virtual_devices
-from autoshard.strategies import AxisStrategy
+from autoshard.strategies import AxisStrategy, Strategy
 
 ROOT = Path(__file__).parents[1]
 MESH = "mesh: {dp: 2, tp: 4}\n"
@@ -113,6 +113,21 @@ strategies:
             },
             outputs={"blocks.0": {"dp": ash.Shard(0), "tp": ash.Replicate()}},
         ),
+    )
+
+
+def test_each_strategy_that_users_can_import_can_be_named(load):
+    exported = {kind for kind in vars(ash).values() if isinstance(kind, type)}
+    assert {kind for kind in exported if issubclass(kind, Strategy)} == set(loading.STRATEGIES)
+    config = load(
+        MESH + "strategies: [TensorParallel: tp, TensorParallel: {axis: tp, sequence: yes}, "
+        "ContextParallel: {axis: dp, dim: 2}, ExpertParallel: {axis: dp, experts: '**.experts'}]"
+    )
+    assert config.strategies == (
+        ash.TensorParallel("tp"),
+        ash.TensorParallel("tp", sequence=True),
+        ash.ContextParallel("dp", dim=2),
+        ash.ExpertParallel("dp", "**.experts"),
     )
 
 
@@ -286,10 +301,11 @@ def test_a_fresh_process_starts_jax_only_for_the_mesh():
         ("tensor-parallel", {"dp": 2, "tp": 4}),
         ("fsdp", {"dp": 8}),
         ("data-parallel", {"dp": 8}),
+        ("long-context", {"dp": 2, "cp": 2, "tp": 2}),
         ("smollm2-135m", {"dp": 2, "tp": 3}),
         ("llama3-8b-h100", {"dp": 8}),
         ("llama3-70b-v5p", {"dp": 64, "tp": 4}),
-        ("llama3-405b-h100", {"pp": 8, "dp": 16, "tp": 8}),
+        ("llama3-405b-h100", {"pp": 16, "dp": 8, "tp": 8}),
     ],
 )
 def test_the_shipped_configs_load(name, shape):

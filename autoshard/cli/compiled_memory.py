@@ -16,6 +16,7 @@ class CompiledMemory:
     program_bytes: tuple[int, ...]
     capacity: int
     refusal: str | None = None
+    has_placeholders: bool = False
 
     @property
     def peak_bytes(self) -> int | None:
@@ -26,7 +27,7 @@ class CompiledMemory:
         return self.peak_bytes is not None and self.peak_bytes <= self.capacity
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("peak_bytes", "program_bytes", "fits", "refusal")
+        names = ("peak_bytes", "program_bytes", "fits", "refusal", "has_placeholders")
         return {name: getattr(self, name) for name in names}
 
     def describe(self, plan: Plan) -> str:
@@ -43,6 +44,11 @@ class CompiledMemory:
                 f"{len(self.program_bytes)} programs. Only the estimate adds what a stage\n"
                 "             holds meanwhile for its other programs and micro-batches."
             )
+        if self.has_placeholders:
+            lines.append(
+                "  cuDNN needs a real GPU, so its attention was compiled as a placeholder, with no "
+                "workspace."
+            )
         return "\n".join(lines)
 
 
@@ -56,8 +62,10 @@ def _bytes_needed(compiled: jax.stages.Compiled) -> int:
 def compile_for_memory(plan: Plan) -> CompiledMemory:
     capacity = plan.hardware.memory_bytes
     try:
-        return CompiledMemory(tuple(map(_bytes_needed, plan.compile())), capacity)
+        programs = plan.compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return CompiledMemory((), capacity, str(error).partition("\n")[0])
+    has_placeholders = any("placeholder_for_" in (each.as_text() or "") for each in programs)
+    return CompiledMemory(tuple(map(_bytes_needed, programs)), capacity, None, has_placeholders)

@@ -1,6 +1,7 @@
 """The reference Llama: an ordinary NNX model for one device."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, Literal
 
 import jax
@@ -12,6 +13,7 @@ from jax.typing import DTypeLike
 from autoshard.config.settings import LlamaSettings, Remat
 
 Rotation = tuple[jax.Array, jax.Array]
+Run = Callable[["Block", jax.Array, Rotation], jax.Array]
 Kernel = Literal["xla", "cudnn"]
 
 STACKED = "stacked"
@@ -86,21 +88,39 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
+    """`run` is `run_block`, perhaps under remat."""
+
     def __init__(
-        self, settings: LlamaSettings, dtype: DTypeLike, kernel: Kernel, rngs: nnx.Rngs
+        self, settings: LlamaSettings, dtype: DTypeLike, kernel: Kernel, run: Run, rngs: nnx.Rngs
     ) -> None:
         norm = partial(nnx.RMSNorm, settings.dim, epsilon=settings.norm_eps, dtype=dtype, rngs=rngs)
+        self.run = run
         self.attn_norm = norm()
         self.attn = Attention(settings, dtype, kernel, rngs)
         self.mlp_norm = norm()
         self.mlp = MLP(settings, dtype, rngs)
 
     def __call__(self, x: jax.Array, rotation: Rotation) -> jax.Array:
-        x = x + self.attn(self.attn_norm(x), rotation)
-        return x + self.mlp(self.mlp_norm(x))
+        return self.run(self, x, rotation)
 
 
 def run_block(block: Block, x: jax.Array, rotation: Rotation) -> jax.Array:
+    x = x + block.attn(block.attn_norm(x), rotation)
+    return x + block.mlp(block.mlp_norm(x))
+
+
+@cache
+def with_remat(remat: Remat, is_scanned: bool) -> Run:
+    """One function for all blocks, so that JAX traces it once."""
+    if remat == "none":
+        return run_block
+    policy = is_costly_to_recompute if remat == "selective" else None
+    # XLA cannot merge work across loops, so a scan needs no barrier against that.
+    return nnx.remat(run_block, policy=policy, prevent_cse=not is_scanned)
+
+
+@nnx.scan(in_axes=(0, nnx.Carry, None), out_axes=nnx.Carry)
+def run_stacked(block: Block, x: jax.Array, rotation: Rotation) -> jax.Array:
     return block(x, rotation)
 
 
@@ -130,15 +150,15 @@ class Llama(nnx.Module):
             raise ValueError("Llama needs settings with a vocab_size.")
 
         def make_block(key: jax.Array) -> Block:
-            return Block(settings, dtype, attention, nnx.Rngs(key))
+            return Block(settings, dtype, attention, with_remat(remat, scan_layers), nnx.Rngs(key))
 
-        self.settings, self.remat, self.scan_layers = settings, remat, scan_layers
+        self.settings, self.scan_layers = settings, scan_layers
         self.embed = nnx.Embed(vocab_size, dim, dtype=dtype, embedding_init=INITIALIZER, rngs=rngs)
         keys = jax.random.split(rngs.params(), settings.layers)
         self.blocks: Any = (
             nnx.Dict({STACKED: nnx.vmap(make_block)(keys)})
             if scan_layers
-            else nnx.List(map(make_block, keys))
+            else nnx.List(map(nnx.jit(make_block), keys))  # Traced once, however many there are.
         )
         self.norm = nnx.RMSNorm(dim, epsilon=settings.norm_eps, dtype=dtype, rngs=rngs)
         if not settings.tie_embeddings:
@@ -149,18 +169,11 @@ class Llama(nnx.Module):
         positions = jnp.arange(tokens.shape[1], dtype=jnp.float32)
         angles = positions[:, None, None] * rope_frequencies(self.settings)
         rotation = jnp.cos(angles), jnp.sin(angles)
-        x = self.norm(self._run_blocks(self.embed(tokens), rotation))
-        return self.embed.attend(x) if self.settings.tie_embeddings else self.head(x)
-
-    def _run_blocks(self, x: jax.Array, rotation: Rotation) -> jax.Array:
-        run: Any = run_block
-        if self.remat != "none":
-            policy = is_costly_to_recompute if self.remat == "selective" else None
-            # XLA cannot merge work across loops, so a scan needs no barrier against that.
-            run = nnx.remat(run, policy=policy, prevent_cse=not self.scan_layers)
+        x = self.embed(tokens)
         if self.scan_layers:
-            loop = nnx.scan(run, in_axes=(0, nnx.Carry, None), out_axes=nnx.Carry)
-            return loop(self.blocks[STACKED], x, rotation)
-        for block in self.blocks:
-            x = run(block, x, rotation)
-        return x
+            x = run_stacked(self.blocks[STACKED], x, rotation)
+        else:
+            for block in self.blocks:
+                x = block(x, rotation)
+        x = self.norm(x)
+        return self.embed.attend(x) if self.settings.tie_embeddings else self.head(x)

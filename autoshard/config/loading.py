@@ -23,7 +23,9 @@ from autoshard.planner.virtual import virtual_devices
 from autoshard.strategies import (
     FSDP,
     AxisStrategy,
+    ContextParallel,
     DataParallel,
+    ExpertParallel,
     Microbatch,
     Pipeline,
     Place,
@@ -36,6 +38,8 @@ STRATEGIES: tuple[type[Strategy], ...] = (
     DataParallel,
     FSDP,
     TensorParallel,
+    ContextParallel,
+    ExpertParallel,
     Place,
     Microbatch,
     Pipeline,

@@ -1,5 +1,6 @@
 """The reference Llama's options change how it is computed, and nothing of what."""
 
+import dataclasses
 import functools
 
 import jax
@@ -15,22 +16,27 @@ from autoshard.config.settings import LlamaSettings
 from tests.support import assert_same, integers
 
 SIZES = {"layers": 2, "dim": 16, "mlp_dim": 24, "heads": 4, "kv_heads": 2, "vocab_size": 32}
-BATCH = {"tokens": integers(32, 8, 6), "labels": integers(31, 8, 6)}
+BATCH = {"tokens": integers(32, 8, 12), "labels": integers(31, 8, 12)}
 MEGATRON = ash.TensorParallel(
     "tp",
     column=[f"blocks.*.{name}" for name in ("attn.q", "attn.k", "attn.v", "mlp.gate", "mlp.up")],
     row=["blocks.*.attn.out", "blocks.*.mlp.down"],
     vocab=["embed", "head"],
 )
+SEQUENCE = dataclasses.replace(MEGATRON, sequence=True)
 FSDP = ash.FSDP("dp", units="blocks.*")
 PIPELINE = ash.Pipeline("pp", split="blocks", microbatches=2)
 LAYOUTS = {
     "fsdp": ({"dp": 4}, [FSDP]),
     "tp": ({"tp": 2}, [MEGATRON]),
     "pp": ({"pp": 2}, [PIPELINE]),
+    "long": (
+        {"dp": 2, "cp": 2, "tp": 2},
+        [ash.FSDP(("dp", "cp")), ash.ContextParallel("cp"), SEQUENCE],
+    ),
     "all": ({"pp": 2, "dp": 2, "tp": 2}, [PIPELINE, FSDP, MEGATRON]),
 }
-QUICK = [("all", "full", True), ("all", "selective", False)]
+QUICK = [("all", "full", True), ("pp", "selective", False)]
 
 
 def llama(**options):
@@ -60,7 +66,10 @@ def on_one_device(**options):
 def on_a_mesh(layout, **options):
     shape, strategies = LAYOUTS[layout]
     step = ash.parallelize(ash.make_mesh(shape), *strategies, strict=True)(loss_and_gradients)
-    loss, gradients = step(*step.init(lambda: (llama(**options),), BATCH), BATCH)
+    (model,) = step.init(lambda: (llama(**options),), BATCH)
+    if pipeline := step.plan(model, BATCH).pipeline:
+        assert [len(stage.parameters) for stage in pipeline.stages] == [10, 11]
+    loss, gradients = step(model, BATCH)
     return loss, by_layer(gradients)
 
 

@@ -136,6 +136,25 @@ def test_it_equals_one_device_in_other_programs(cudnn_on_cpu, strategies, option
     assert_same(step(*arguments), jax.jit(function)(*arguments))
 
 
+def test_a_split_sequence_moves_to_the_heads(cudnn_on_cpu):
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    fused = functools.partial(gradients, attend=functools.partial(attend, implementation="cudnn"))
+    mesh, arguments = ash.make_mesh({"cp": 2, "tp": 2}), problem()
+    step = ash.parallelize(mesh, ash.ContextParallel("cp"), BY_HEADS, strict=True)(fused)
+    assert_same(step(*arguments), jax.jit(functools.partial(gradients, attend=attend))(*arguments))
+    assert "all-to-all" in step.plan(*arguments).compile()[0].as_text()
+
+
+def test_the_real_kernels_are_lowered_at_each_devices_shapes(monkeypatch):
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91100)
+    step, arguments = parallel(gradients), problem(dtype=jnp.bfloat16)
+    module = jax.jit(step).trace(*arguments).lower(lowering_platforms=["cuda"]).as_text()
+    calls = re.findall(r"__cudnn\$(\w+).* : \(tensor<(\w+)>, tensor<(\w+)>", module)
+    shapes = "2x6x2x8xbf16", "2x6x1x8xbf16"
+    assert calls == [("fmhaSoftmax", *shapes), ("fmhaSoftmaxBackward", *shapes)]
+    assert "all_gather" not in module
+
+
 def test_it_is_planned_for_virtual_gpus_and_leaves_jax_as_it_was():
     before, arguments = dict(vars(cudnn)), problem(dtype=jnp.bfloat16, mask=(ROWS, 1))
     plan = parallel(gradients, devices=virtual_devices("h100", 4), strict=True).plan(*arguments)
