@@ -111,7 +111,7 @@ class Causes:
     def steering(self, axis: str) -> str:
         """What splits work that no trail reaches. Some strategies choose splits inside the step."""
         placed = self._evidence.placed
-        if axis in getattr(placed, "sequence_axes", ()):
+        if axis in placed.sequence_axes:
             return f"TensorParallel({axis!r}, sequence=True) splits tokens between the layers"
         for constraint in placed.annotations.values():
             label = self._label_for(constraint.label, axis)

@@ -135,7 +135,7 @@ def timeline_figure(timeline: Sequence[Timed], stages: int) -> Markup:
             for task, start, end in tasks:
                 draw(task.kind.partition(" #")[0], stage, start, end, str(task.microbatch))
         else:
-            for start, end in _merged(tasks, total * max(1 / width, stages / _MOST_TASKS)):
+            for start, end in _merged(tasks, total * max(6 / width, stages / _MOST_TASKS)):
                 draw("busy", stage, start, end)
             # Gaps too short to draw may still add up.
             share = sum(end - start for _, start, end in tasks) / total

@@ -206,7 +206,7 @@ def _collectives(plan: "Plan") -> Markup:
     tables = [_table(header, found[:large], (2, 3), explanations[:large])]
     if small := found[large:]:
         rest = _table(header, small, (2, 3), explanations[large:])
-        tables.append(tag("details", tag("summary.quiet", f"{len(small)} smaller rows"), rest))
+        tables.append(tag("details", tag("summary.quiet", f"Smaller rows ({len(small)})"), rest))
     return _section("Collectives", summary.traffic(plan), tables, _rest(groups))
 
 

@@ -167,3 +167,21 @@ def test_the_annotation_named_is_enough_for_the_split(name):
         if cause[0] not in alone:
             alone[cause[0]] = planned(ash.TensorParallel("tp", **{cause[1]: cause[2]}))
         assert alone[cause[0]].placements[leaf] == plan.placements[leaf], leaf
+
+
+def test_strategies_that_split_tokens_are_named():
+    params, x = {"a": normal(8, 32), "b": normal(32, 8)}, normal(4, 16, 8)
+
+    def explained(strategy, kind):
+        def step(params, x):
+            return jnp.sum(jnp.sin(two_layers(params, jnp.sin(two_layers(params, x)))))
+
+        plan = ash.parallelize(dp2_tp4(), DP, strategy)(step).plan(params, x)
+        return flat(plan.explain(next(c for c in plan.collectives if c.kind == kind)))
+
+    text = explained(ash.ContextParallel("tp"), "all-reduce")
+    assert "Over dp it is a partial result, because x is the batch" in text
+    assert "Over tp it is a partial result, because ContextParallel('tp') splits x" in text
+    text = explained(ash.TensorParallel("tp", column="a", row="b", sequence=True), "reduce-scatter")
+    assert "because TensorParallel(row='b') splits params.b" in text
+    assert "split over tp, because TensorParallel('tp', sequence=True)" in text

@@ -4,10 +4,13 @@ import re
 from html.parser import HTMLParser
 
 import jax
+import jax.numpy as jnp
 import pytest
+from jax.sharding import Mesh
 from rich.cells import cell_len
 
 import autoshard as ash
+from autoshard.planner.virtual import VirtualDevice
 from autoshard.report import evidence
 from tests.report.plans import DONATE, flat, h100s, plan_of
 from tests.support import DP, MEGATRON, dp8, normal
@@ -156,3 +159,20 @@ def test_a_step_that_does_nothing_has_every_format(args):
     assert "Placements" in Page(plan.to_html()).text
     assert json.loads(plan.to_json())["fits"] is True
     assert "Peak memory" in plan.compare(plan)
+
+
+def test_a_pipeline_with_several_sweeps_across_processes():
+    class OwnProcess(VirtualDevice):
+        process_index = property(lambda self: self.id)
+
+    def penalty(params, x):
+        slope = jax.grad(lambda x: jnp.tanh(jnp.tanh(x @ params["a"]) @ params["b"]).sum())(x)
+        return jnp.mean(slope**2)
+
+    mesh = Mesh([OwnProcess(ash.Hardware.named("h100"), i, 2) for i in range(2)], ("pp",))
+    pipeline = ash.Pipeline("pp", split={"a": ash.SplitPoint.END})
+    step = ash.parallelize(mesh, pipeline)(jax.value_and_grad(penalty))
+    plan = step.plan({"a": normal(64, 64), "b": normal(64, 64)}, normal(8, 64))
+    assert any("#" in timed.task.kind for timed in plan.pipeline.timeline)
+    assert "backward" in Page(plan.to_html()).text
+    assert 4 in [c.bytes for c in plan.collectives if "every process can read" in c.reason]
