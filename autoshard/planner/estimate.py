@@ -15,7 +15,7 @@ from autoshard.planner.hardware import Hardware, as_hardware, hardware_of
 from autoshard.planner.kernels import Fused, fuse
 from autoshard.planner.kinds import Kinds, find_kinds
 from autoshard.planner.links import Links
-from autoshard.planner.memory import Memory, bytes_of, into_donated, scratch
+from autoshard.planner.memory import Memory, bytes_of, heap, into_donated
 from autoshard.planner.pipeline import stage_memory, time_pipeline
 from autoshard.planner.timing import time_program
 
@@ -69,7 +69,7 @@ def _program_memory(fused: Fused, kinds: Kinds, donated: Collection[int]) -> Mem
     inputs, outputs = fused.graph.inputs, fused.graph.outputs
     in_place = into_donated(outputs, (inputs[index] for index in donated))
     reserved = [*inputs, *(value for value in outputs if value not in in_place)]
-    return bytes_of(reserved, kinds) + scratch(fused, kinds, set(fused.outputs))
+    return bytes_of(reserved, kinds) + heap(fused, kinds)
 
 
 def _tokens(partitioned: Partitioned) -> int | None:
@@ -86,7 +86,7 @@ def estimate(
     leaves: Sequence[Leaf],
     donated: Collection[int],
     returned: Sequence[int],
-    carried: Mapping[int, int] | None = None,
+    carried: Mapping[int, int],
 ) -> Estimate:
     """The keywords describe the captured step's inputs, and which outputs its programs make."""
     hardware = hardware_of(mesh.devices.flat[0]) if hardware is None else as_hardware(hardware)
@@ -102,7 +102,7 @@ def estimate(
         links = Links.of(mesh, hardware, staged.axes)
         seconds, timing, timeline = time_pipeline(staged, script, fused, links)
     else:
-        local, kinds = partitioned.local, find_kinds(partitioned, leaves, carried or {})
+        local, kinds = partitioned.local, find_kinds(partitioned, leaves, carried)
         outputs = tuple(local.outputs[position] for position in returned)
         kernels = fuse(without_dead_ops(Graph(local.inputs, local.ops, outputs)), hardware.platform)
         stages = (_program_memory(kernels, kinds, donated),)

@@ -4,14 +4,15 @@ An elementwise result is not stored if its users can recompute it with less memo
 then stands for the stored arrays that it is made from, and keeps those alive in its place.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from autoshard.ir.collectives import COLLECTIVES, Move
 from autoshard.ir.flops import ATTENTION, PRODUCTS
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.loops import trip_count
+from autoshard.planner.order import in_likely_order
 
 _OWN_COLLECTIVES = {
     "all_gather": Move.ALL_GATHER,
@@ -64,8 +65,12 @@ class Kernel:
         self.collective = collective_kind(self.op)
 
     @property
+    def is_barrier(self) -> bool:
+        return self.op.name == _BARRIER
+
+    @property
     def writes(self) -> tuple[Value, ...]:
-        return () if self.op.name == _BARRIER else self.op.outputs
+        return () if self.is_barrier else self.op.outputs
 
     @property
     def is_elementwise(self) -> bool:
@@ -101,6 +106,12 @@ def _is_alias(op: Op) -> bool:
     return op.name in _RESHAPES and op.inputs[0].nbytes == op.outputs[0].nbytes
 
 
+def _frees_much(op: Op, temporaries: Collection[Value]) -> bool:
+    """A few rows of a gathered table are stored, so that the table need not be."""
+    size = sum(value.nbytes for value in op.outputs)
+    return op.name in _SLICES and any(value.nbytes > 4 * size for value in temporaries)
+
+
 def _must_store(graph: Graph, platform: str) -> tuple[set[Value], Counter[Value]]:
     """The values that something needs in memory, and how many operations use each value."""
     stored, users = set(graph.outputs), Counter[Value]()
@@ -118,42 +129,13 @@ def _must_store(graph: Graph, platform: str) -> tuple[set[Value], Counter[Value]
     return stored, users
 
 
-def _in_likely_order(kernels: Sequence[Kernel]) -> list[Kernel]:
-    """A collective starts once its operand is made, and a constant is made when first needed."""
-    makers: dict[Value, Kernel] = {}
-    followers: dict[Kernel, list[Kernel]] = defaultdict(list)
-    constants: dict[Value, Kernel] = {}
-    barriers: dict[Value, Kernel] = {}
-    main = []
-    for kernel in kernels:
-        operand = next(iter(kernel.reads), None)
-        if kernel.collective and len(kernel.reads) == 1 and operand in makers:
-            is_gather = kernel.collective is Move.ALL_GATHER
-            followers[barriers.get(operand, makers[operand]) if is_gather else makers[operand]] += [
-                kernel
-            ]
-        elif not kernel.reads and len(kernel.writes) == 1 and kernel.is_elementwise:
-            constants[kernel.writes[0]] = kernel
-            continue
-        else:
-            main.append(kernel)
-        makers.update(dict.fromkeys(kernel.writes, kernel))
-        if kernel.op.name == _BARRIER:
-            barriers.update(dict.fromkeys(kernel.reads, kernel))
-    ordered, pending = [], main[::-1]
-    while pending:
-        kernel = pending.pop()
-        ordered += [constants.pop(value) for value in kernel.reads if value in constants]
-        ordered.append(kernel)
-        pending += reversed(followers.get(kernel, ()))
-    return [*ordered, *constants.values()]
-
-
 def fuse(graph: Graph, platform: str) -> Fused:
     stored, users = _must_store(graph, platform)
     casts = {op.outputs[0]: op for op in graph.ops if op.name == "convert_element_type"}
+    inputs = set(graph.inputs)
     made_from: dict[Value, Reads] = {}
     work: dict[Value, int] = {}
+    constants: set[Value] = set()  # Stored for some users, but the others make their own.
 
     def sources(values: Iterable[Value]) -> Reads:
         reads: Reads = {}
@@ -171,6 +153,8 @@ def fuse(graph: Graph, platform: str) -> Fused:
                 kernels.append(Kernel(op, sources(op.inputs)))
             continue
         reads, size = sources(op.inputs), max((value.nbytes for value in op.outputs), default=0)
+        if _can_fuse(op) and not updates_in_place(op):
+            reads = {value: count for value, count in reads.items() if value not in constants}
         if op.name in _SLICES and len(op.outputs) == 1:
             reads = {value: min(count, size) for value, count in reads.items()}
         elements = sum(work.get(value, 0) // max(users[value], 1) for value in op.inputs)
@@ -184,11 +168,14 @@ def fuse(graph: Graph, platform: str) -> Fused:
         elif op.outputs and kernel.is_elementwise and stored.isdisjoint(op.outputs):
             share = len(op.outputs) if op.name in _SLICES else 1
             count, read = max(users[value] for value in op.outputs), sum(reads.values()) // share
-            if (count - 1) * read <= (count + 1) * size and len(reads) <= _MOST_OPERANDS:
+            is_cheaper = (count - 1) * read <= (count + 1) * size and len(reads) <= _MOST_OPERANDS
+            if is_cheaper and not _frees_much(op, reads.keys() - inputs):
                 for value in op.outputs:
                     made_from[value] = {root: n // share for root, n in reads.items()}
                     work[value] = elements
                 continue
+        if not reads and op.name == "broadcast_in_dim":
+            constants.update(op.outputs)
         kernels.append(kernel)
     outputs = [next(iter(sources([value])), value) for value in graph.outputs]
-    return Fused(graph, _in_likely_order(kernels), outputs)
+    return Fused(graph, in_likely_order(kernels), outputs)

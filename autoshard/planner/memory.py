@@ -3,9 +3,13 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass
 
+from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Value
 from autoshard.planner.kernels import Fused, Kernel, updates_in_place
 from autoshard.planner.kinds import Kind, Kinds
+
+_GAPS = 0.05
+"""XLA packs a program's temporary arrays into one block, with this share left between them."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +60,15 @@ class Tally:
         return self._peak
 
 
-def _overwritten(kernel: Kernel, dying: Collection[Value]) -> list[Value]:
+def _overwritten(kernel: Kernel, dying: Collection[Value], kinds: Kinds) -> list[Value]:
     """Operands that nothing needs later, whose memory the kernel's results can take."""
     op = kernel.op
     if "carried" in op.params:
         results = op.outputs[: op.params["carried"]]
-    elif kernel.is_elementwise or updates_in_place(op) or kernel.collective == "all-reduce":
+    elif updates_in_place(op) or op.name in ("add_any", Move.ALL_REDUCE):
         results = op.outputs
+    elif kernel.is_elementwise:  # Activations mostly change their layout on the way.
+        results = tuple(v for v in op.outputs if kinds.get(v, Kind.ACTIVATION) != Kind.ACTIVATION)
     else:
         return []
     by_size: dict[int, list[Value]] = {}
@@ -79,11 +85,11 @@ def _inside(kernel: Kernel, kinds: Kinds) -> Memory:
         slices = (
             region.graph.inputs[op.params["constants"] + carried :] if op.name == "scan" else ()
         )
-        peaks.append(scratch(region, kinds, set(region.outputs[:carried]), slices))
+        peaks.append(_scratch(region, kinds, set(region.outputs[:carried]), slices))
     return max(peaks, key=lambda memory: memory.total)
 
 
-def scratch(
+def _scratch(
     fused: Fused, kinds: Kinds, provided: Collection[Value], slices: Collection[Value] = ()
 ) -> Memory:
     """The most that a graph holds at once besides its inputs.
@@ -103,7 +109,7 @@ def scratch(
             made += [value for value in kernel.reads if value in uncopied]
             uncopied.difference_update(made)
         dying = [v for v in kernel.reads if v in alive and last[v] is kernel and v not in kept]
-        reused = _overwritten(kernel, dying) if dying else []
+        reused = _overwritten(kernel, dying, kinds) if dying else []
         tally.add(reused, -1)
         tally.add(made)
         tally.look(_inside(kernel, kinds) if kernel.regions else None)
@@ -111,6 +117,12 @@ def scratch(
         unused = [value for value in made if last[value] is kernel and value not in kept]
         tally.add({*dying, *unused}.difference(reused), -1)
     return tally.peak
+
+
+def heap(fused: Fused, kinds: Kinds) -> Memory:
+    """What a program needs besides its inputs and outputs."""
+    needed = _scratch(fused, kinds, set(fused.outputs))
+    return needed + Memory(activations=round(_GAPS * needed.total))
 
 
 def bytes_of(values: Iterable[Value], kinds: Kinds) -> Memory:

@@ -12,7 +12,7 @@ from autoshard.passes.pipeline.stages import Staged
 from autoshard.planner.kernels import Fused
 from autoshard.planner.kinds import Kinds
 from autoshard.planner.links import Links
-from autoshard.planner.memory import Memory, Tally, into_donated, scratch
+from autoshard.planner.memory import Memory, Tally, heap, into_donated
 from autoshard.planner.timing import Timing, time_program
 
 DISPATCH_SECONDS = 1.2e-4
@@ -32,7 +32,7 @@ def stage_memory(
         tallies[stage].add([value])
     needs, in_place = {}, {}
     for program, kernels in fused.items():
-        needs[program] = scratch(kernels, kinds, set(kernels.outputs))
+        needs[program] = heap(kernels, kinds)
         given = [value for value in program.graph.inputs if value in donated]
         results = program.graph.outputs[len(program.exports) :]
         in_place[program] = into_donated(results, given) if program.part == FINISH else set()
