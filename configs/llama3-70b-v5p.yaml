@@ -12,7 +12,7 @@ strategies:
       row: [blocks.*.attn.out, blocks.*.mlp.down]
       vocab: [embed, head]
       sequence: true
-  - Microbatch: 4
+  - Microbatch: 8
 
 model:
   llama:
@@ -24,7 +24,7 @@ model:
     vocab_size: 128256
     rope_theta: 500000
   compute_dtype: bfloat16
-  remat: full
+  remat: selective
   scan_layers: true
 
 training:

@@ -148,7 +148,7 @@ def test_a_split_sequence_moves_to_the_heads(cudnn_on_cpu):
 def test_the_real_kernels_are_lowered_at_each_devices_shapes(monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91100)
     step, arguments = parallel(gradients), problem(dtype=jnp.bfloat16)
-    module = jax.jit(step).trace(*arguments).lower(lowering_platforms=["cuda"]).as_text()
+    module = jax.jit(step).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     calls = re.findall(r"__cudnn\$(\w+).* : \(tensor<(\w+)>, tensor<(\w+)>", module)
     shapes = "2x6x2x8xbf16", "2x6x1x8xbf16"
     assert calls == [("fmhaSoftmax", *shapes), ("fmhaSoftmaxBackward", *shapes)]
