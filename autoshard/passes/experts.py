@@ -17,7 +17,11 @@ _STACK_OF_MATRICES = 3
 
 def _first_uncut_dim(lineage: Lineage, weight: Value) -> int | None:
     """The first dimension that no loop over layers has taken off where the weight is applied."""
-    uses = [visit for visit in lineage.visits(weight, 1, lineage.forward) if visit.meets_data]
+    uses = [
+        visit
+        for visit in lineage.visits(weight, 1, lineage.forward)
+        if visit.meets_data or (visit.node.op and visit.node.op.name == "shard_map")
+    ]
     return min((min(use.factors, default=0) for use in uses), default=None)
 
 

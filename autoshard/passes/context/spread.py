@@ -83,13 +83,14 @@ class _ContextSpread(AxisPropagation):
 
     def _work_across(self, node: Node, arriving: Arriving) -> None:
         """A shift, convolution or kernel needs whole sequences, and may split something else."""
-        index, lost = arriving[0]
+        index, lost = max(arriving, key=lambda each: self._is_even(node, *each))
         operand, is_even = node.operands[index], self._is_even(node, index, lost)
         factors = self._options[node].operand_factors[index][: None if is_even else 1]
         is_activation = jnp.issubdtype(operand.dtype, jnp.inexact) and len(operand.shape) > 2
         options = [*(f for f in factors if f is not None and is_activation), None]
         factor = min(options, key=lambda f: self._traffic(node, f, arriving))
-        self._decide(node, factor)
+        if is_even or factor is not None:  # Else its users may yet want it split otherwise.
+            self._decide(node, factor)
         if not is_even:
             self._note_uneven(node, operand.shape[lost])
         along = major_factor(node.rule.operands[index], lost)
