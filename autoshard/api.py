@@ -1,8 +1,7 @@
 """`parallelize`, and the parallel step that it returns."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,31 +9,27 @@ import jax
 from jax.sharding import Mesh
 
 from autoshard.capture import compat
-from autoshard.capture.arguments import Arguments, Parameters
-from autoshard.capture.nnx_objects import FlatteningCache
-from autoshard.capture.step import capture
+from autoshard.capture.arguments import Arguments
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf
-from autoshard.ir.placement import Placement, group_size
+from autoshard.ir.placement import Placement
 from autoshard.lowering.program import LOWERINGS
 from autoshard.mesh import is_virtual, refuse_virtual
 from autoshard.passes.check_strategies import check_strategies
-from autoshard.passes.compile import partition_step
-from autoshard.passes.pipeline.options import chunks_for_each_stage
-from autoshard.passes.readable import without_carried_batch
-from autoshard.passes.request import Request, Target
-from autoshard.planner.hardware import Hardware, as_hardware
+from autoshard.passes.request import Request
+from autoshard.planner.auto.strategy import Auto, take_auto
+from autoshard.planner.hardware import Hardware
 from autoshard.report.plan import Plan
 from autoshard.runtime.agreement import Agreement
+from autoshard.runtime.automatic import Decisions
 from autoshard.runtime.buffers import process_count
-from autoshard.runtime.executable import Executable, unchanged_state
+from autoshard.runtime.building import Builder, Names, Numbers, Source, as_selectors
+from autoshard.runtime.executable import Executable
+from autoshard.runtime.inheriting import for_reuse, with_cuts
 from autoshard.runtime.initialise import initialise
 from autoshard.runtime.storage import Storage
-from autoshard.strategies import FSDP, Pipeline, Place, Schedule, Strategy
-
-Numbers = int | Iterable[int] | None
-Names = str | Iterable[str] | None
+from autoshard.strategies import Strategy
 
 
 @dataclass(frozen=True)
@@ -48,6 +43,7 @@ class _Settings:
     lowering: str
     strict: bool
     hardware: Hardware | None
+    auto: Auto | None
 
 
 class ParallelStep:
@@ -59,18 +55,8 @@ class ParallelStep:
                 f"parallelize decorates a function, not a {type(function).__name__}."
             )
         functools.update_wrapper(self, function, updated=())
-        self._function, self._settings = function, settings
-        self._parameters = Parameters(function)
-        static = (
-            compat.static_arguments(function)
-            if settings.static == (None, None)
-            else settings.static
-        )
-        self._static = self._parameters.select(*static, "static")
-        self._donate = self._parameters.select(*settings.donate, "donate")
-        if both := (self._static.keywords & self._donate.keywords):
-            raise ShardingError(f"{sorted(both)} cannot be both static and donated. Choose one.")
-        self._flattened = FlatteningCache()
+        self._settings, self._source = settings, Source(function, settings.static, settings.donate)
+        self._decisions = Decisions(settings.auto) if settings.auto else None
         self._executables: dict[Hashable, Executable] = {}
         self._storage = Storage()
         self._agreement = functools.cache(self._make_agreement)
@@ -127,7 +113,8 @@ class ParallelStep:
         def static_among(count: int) -> set[int]:
             skipped = len(self._bound)
             return {
-                position - skipped for position in self._static.among(skipped + count + len(rest))
+                position - skipped
+                for position in self._source.static.among(skipped + count + len(rest))
             }
 
         agree_on = agreement.on_state if (agreement := self._agreement()) else None
@@ -140,10 +127,13 @@ class ParallelStep:
         request = self._request(())
         count = request.microbatch.count if request.microbatch else None
         count = request.pipeline.microbatches if request.pipeline else count
-        return Agreement(mesh, request.batch_axes, count or 1)
+        # Loaders ask for their shard before Auto has seen any arguments, so each gets its own.
+        return Agreement(
+            mesh, mesh.axis_names if self._decisions else request.batch_axes, count or 1
+        )
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        return Arguments.of((*self._bound, *args), kwargs, self._static, self._flattened)
+        return self._source.flatten((*self._bound, *args), kwargs)
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -184,100 +174,42 @@ class ParallelStep:
         theirs = like._storage.stage_of(leaf) if like else None
         return self._storage.stage_of(leaf) if theirs is None else theirs
 
-    def _strategies(self) -> list[Strategy]:
-        """A pipeline that was left to find its own cuts keeps those of an earlier plan."""
+    def _with_cuts(self, strategies: Sequence[Strategy]) -> list[Strategy]:
         like = self._settings.like
-        staged = (like._storage.staged if like else None) or self._storage.staged
-        return [
-            dataclasses.replace(s, split=staged.split, chunks=s.chunks or staged.shape.chunks)
-            if staged and isinstance(s, Pipeline) and s.split is None
-            else s
-            for s in self._settings.strategies
-        ]
+        return with_cuts(
+            strategies, (like._storage.staged if like else None) or self._storage.staged
+        )
 
-    def _inherited(self) -> Sequence[Strategy]:
+    def _inherited(self) -> list[Strategy]:
         """How the other step stores its state and, until it has a plan, its annotations too."""
         if (like := self._settings.like) is None:
-            return ()
-        inherited: list[Strategy] = []
-        for strategy in (*like._strategies(), *like._inherited()):
-            if isinstance(strategy, FSDP):  # Its units may name modules that this step lacks.
-                inherited.append(dataclasses.replace(strategy, units=None))
-            elif isinstance(strategy, Pipeline):  # This step's batch may divide otherwise.
-                chunks = chunks_for_each_stage(
-                    strategy, group_size(strategy.axes, like._settings.mesh.shape)
-                )
-                schedule: Schedule = "gpipe" if chunks > 1 else "auto"
-                inherited.append(
-                    dataclasses.replace(
-                        strategy, microbatches=None, chunks=chunks, schedule=schedule
-                    )
-                )
-            elif not like._storage:
-                inherited.append(strategy)
-        return inherited
+            return []
+        chosen = like._decisions.storing if like._decisions else []
+        theirs = like._with_cuts([*like._settings.strategies, *chosen]) + like._inherited()
+        return for_reuse(theirs, self._settings.mesh.shape, is_placed=bool(like._storage))
 
-    def _request(self, names: Sequence[str]) -> Request:
+    def _request(self, names: Sequence[str], chosen: Sequence[Strategy] = ()) -> Request:
+        """`chosen` are the strategies by which Auto has stored the state."""
+        settings = self._settings
+        own = [] if settings.like and settings.like._storage else self._with_cuts(chosen)
         return Request(
-            self._strategies(),
+            self._with_cuts(settings.strategies),
             names,
-            self._settings.batch,
+            settings.batch,
             self._stored,
             self._stage_of,
-            self._inherited(),
-            spans_processes=process_count(self._settings.mesh) > 1,
+            self._inherited() + for_reuse(own, settings.mesh.shape, is_placed=True),
+            spans_processes=process_count(settings.mesh) > 1,
         )
 
     def _build(self, arguments: Arguments) -> Executable:
         settings = self._settings
-        places = [strategy for strategy in settings.strategies if isinstance(strategy, Place)]
-        outputs = tuple(item for place in places for item in (place.outputs or {}).items())
-        args, kwargs = arguments.dynamic
-        names = self._parameters.names_in_call(len(args), kwargs)
-        request = self._request(names)
-        if settings.lowering == "jit" and (request.pipeline or request.microbatch):
-            raise ShardingError(
-                "Microbatch and Pipeline cut up the per-device program, so they need "
-                "lowering='shard_map'. Remove lowering='jit'."
-            )
-        captured = capture(
-            self._function,
-            arguments,
-            self._parameters,
-            settings.mesh,
-            module_outputs=outputs,
-            keeps_losses=request.pipeline is not None,
-        )
-        captured = without_carried_batch(captured, request)
-        positions = self._donate.among(len(args))
-        donated = [
-            index
-            for index, leaf in enumerate(captured.leaves)
-            if (
-                leaf.argument in self._donate.keywords
-                if leaf.position is None
-                else leaf.position in positions
-            )
-        ]
-        target = Target.of(settings.mesh, settings.lowering)
-        partitioned = partition_step(
-            captured, target, request, unchanged_state(captured, set(donated))
-        )
-        executable = Executable(
-            captured,
-            partitioned,
-            arguments,
-            settings.mesh,
-            settings.lowering,
-            donated,
-            settings.hardware,
-        )
-        if settings.strict and (fallbacks := executable.plan.fallbacks):
-            listed = "".join(f"\n  {f.source}: {f.operation}: {f.reason}" for f in fallbacks[:10])
-            raise ShardingError(
-                f"strict=True forbids running operations whole on every device:{listed}"
-            )
-        return executable
+        options = settings.strategies, settings.lowering, settings.strict, settings.hardware
+        builder = Builder(self._source, arguments, *options)
+        request_with = functools.partial(self._request, builder.names)
+        if self._decisions:
+            return self._decisions.build(builder, settings.mesh, request_with)
+        return builder.build(settings.mesh, request_with())
 
 
 def parallelize(
@@ -320,16 +252,18 @@ def parallelize(
             f"like= names a step on the mesh {dict(like._settings.mesh.shape)}, and this one is "
             f"on another, {dict(mesh.shape)}. Steps that share weights must share a mesh."
         )
-    selectors = [batch] if isinstance(batch, int | str) else batch
-    if selectors is not None and not (
-        isinstance(selectors, Sequence) and all(isinstance(s, int | str) for s in selectors)
-    ):
-        raise ShardingError(
-            f"batch= takes argument names, positions or leaf paths, not a {type(batch).__name__}."
-        )
-    hardware = None if hardware is None else as_hardware(hardware)
+    strategies, auto, hardware = take_auto(strategies, hardware)
     static, donate = (static_argnums, static_argnames), (donate_argnums, donate_argnames)
     settings = _Settings(
-        mesh, strategies, static, donate, selectors, like, lowering, strict, hardware
+        mesh,
+        strategies,
+        static,
+        donate,
+        as_selectors(batch),
+        like,
+        lowering,
+        strict,
+        hardware,
+        auto,
     )
     return lambda function: ParallelStep(function, settings)

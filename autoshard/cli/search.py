@@ -1,0 +1,91 @@
+"""`autoshard plan CONFIG --search`: ranks layouts for a config's job, and writes out the best."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from autoshard.cli.job import outline_job, train_step
+from autoshard.config import Config
+from autoshard.config.writing import revised_config
+from autoshard.errors import ShardingError
+from autoshard.planner.auto.choice import as_code, first_of
+from autoshard.planner.auto.strategy import Auto
+from autoshard.report.ranking import Ranking
+from autoshard.searching import Candidate, search
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--search",
+        action="store_true",
+        help="rank meshes and strategies for the config's devices, and show the best one's plan",
+    )
+    parser.add_argument(
+        "--memory-limit", metavar="SIZE", help="with --search: the most a device may hold, as 70GB"
+    )
+    parser.add_argument(
+        "--write", metavar="FILE", type=Path, help="with --search: save the best as a new config"
+    )
+
+
+def check_options(arguments: argparse.Namespace, config: Config) -> None:
+    """Before the search, which may take a minute."""
+    file = arguments.write
+    if not arguments.search and (file or arguments.memory_limit is not None):
+        raise ShardingError("--write and --memory-limit are options of --search. Add it.")
+    if file and (file.exists() or (arguments.html and arguments.html.resolve() == file.resolve())):
+        raise ShardingError(f"--write would overwrite {file}. Name a new file.")
+    if file and not file.parent.is_dir():
+        raise ShardingError(f"--write names {file}, whose folder does not exist. Make it first.")
+    model, data = config.model, config.data
+    has_paths = (
+        model.pretrained or model.factory or data.text or data.tokenizer or config.checkpoint
+    )
+    if file and has_paths and file.parent.resolve() != config.path.absolute().parent.resolve():
+        raise ShardingError(
+            f"{config.path} names files, which are sought from its own folder. Give --write a file "
+            "in that folder."
+        )
+
+
+def search_config(
+    config: Config, arguments: argparse.Namespace
+) -> tuple[Config, Ranking[Candidate]]:
+    """The config with the best layout in place of its own. An `Auto` in it sets the limit."""
+    auto = first_of(Auto, config.strategies) or Auto()
+    limit = auto.memory_limit if arguments.memory_limit is None else arguments.memory_limit
+    ranking = search(
+        train_step,
+        *outline_job(config).arguments,
+        devices=sorted(config.mesh.devices.flat, key=lambda device: device.id),
+        memory_limit=limit,
+        hardware=auto.hardware,
+        donate_argnums=(0, 1),
+    )
+    best = ranking[0]
+    if arguments.write:
+        _write(arguments.write, revised_config(config.path, best.mesh, best.strategies))
+    layout = {"mesh_shape": dict(best.mesh.shape), "strategies": best.strategies}
+    return dataclasses.replace(config, lowering="shard_map", **layout), ranking  # type: ignore[arg-type]
+
+
+def as_records(ranking: Ranking[Candidate]) -> list[dict[str, Any]]:
+    """For --json."""
+    return [
+        {
+            "mesh": dict(candidate.mesh.shape),
+            "strategies": [as_code([strategy]) for strategy in candidate.strategies],
+            "step_seconds": candidate.step_seconds,
+            "peak_bytes": candidate.peak_bytes,
+        }
+        for candidate in ranking
+    ]
+
+
+def _write(file: Path, text: str) -> None:
+    try:
+        with file.open("x", encoding="utf-8") as stream:
+            stream.write(text)
+    except OSError as error:
+        raise ShardingError(f"Cannot write {file}: {error.strerror}. Name another file.") from error

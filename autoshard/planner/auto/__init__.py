@@ -1,0 +1,1 @@
+"""Chooses strategies: sketches every layout cheaply, then plans the best few in full."""

@@ -1,0 +1,172 @@
+"""Plans the most promising candidates in full, and corrects the sketches by what it learns."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from autoshard.errors import CouplingError, ShardingError
+from autoshard.planner.auto.choice import Choice
+from autoshard.planner.auto.sketch import Sketch
+from autoshard.planner.memory import Memory
+
+_DOUBT = 1.1
+"""How far a sketch may be from the best time, or from the limit, and still be worth a plan."""
+_LEAST_TRIES = 4
+_MOST_REFUSALS = 24
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A candidate's full estimate. `product` is whatever the caller made on the way."""
+
+    choice: Choice
+    seconds: float
+    memory: Memory
+    product: Any = None
+
+
+Attempt = Callable[[Choice], Trial]
+
+
+def _features(choice: Choice) -> list[float]:
+    """Candidates that are close by these are likely to be misjudged alike."""
+    groups = choice.pipeline, choice.tensor, choice.context, choice.experts, choice.sharded
+    counts = [*map(choice.devices, groups), choice.microbatches, choice.chunks]
+    options = choice.stage > 1, choice.stage > 2, choice.reshards, choice.sequence
+    return [*(n > 1 for n in counts), *((n.bit_length() - 1) / 8 for n in counts)] + [
+        option / 2 for option in options
+    ]
+
+
+class Trials:
+    """Everything here follows from the graph and the hardware's figures, never from a clock."""
+
+    def __init__(self, sketches: dict[Choice, Sketch], attempt: Attempt, limit: int) -> None:
+        self._choices, self._attempt, self._limit = list(sketches), attempt, limit
+        # In single precision, so that no tie depends on how a CPU rounds a sum.
+        self._sketched = np.array(list(sketches.values()), np.float32).astype(float) + 1e-12
+        self._features = np.array([_features(choice) for choice in self._choices])
+        self._is_open = np.ones(len(self._choices), bool)
+        self._done: dict[int, Trial] = {}
+        self._refusals: list[tuple[Choice, ShardingError]] = []
+
+    @property
+    def fitting(self) -> list[Trial]:
+        """Fastest first."""
+        found = (trial for trial in self._done.values() if trial.memory.total <= self._limit)
+        return sorted(found, key=lambda trial: trial.seconds)
+
+    @property
+    def planned(self) -> list[Trial]:
+        return list(self._done.values())
+
+    def _corrected(self, known: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
+        """By the nearest plan. Time keeps to its sketch far from any, which spreads the search."""
+        seconds, sizes = self._sketched.T
+        if not (tried := list(known)):
+            return seconds, sizes
+        apart = np.stack([abs(self._features - self._features[i]).sum(1) for i in tried], axis=1)
+        real = np.array([(self._done[i].seconds, self._done[i].memory.total) for i in tried])
+        ratios = (real / self._sketched[tried])[apart.argmin(axis=1)]
+        trust = 1 / (1 + apart.min(axis=1) / 2)
+        return seconds * (1 + (ratios[:, 0] - 1) * trust), sizes * ratios[:, 1]
+
+    def _try(self, index: int) -> bool:
+        if index not in self._done:
+            try:
+                self._done[index] = self._attempt(self._choices[index])
+            except ShardingError as error:
+                self._refuse(self._choices[index], error)
+        return index in self._done
+
+    def _refuse(self, choice: Choice, error: ShardingError) -> None:
+        """What the candidates that were refused in the same words have in common is the cause."""
+        alike = [other.traits for other, old in self._refusals if str(old) == str(error)]
+        self._refusals.append((choice, error))
+        cause = choice.traits.intersection(*alike) if alike else None
+        if isinstance(error, CouplingError):
+            cause = frozenset({"microbatches"}) & choice.traits or cause
+        kin = choice.roles._replace(sharded=()), choice.traits
+        for index, other in enumerate(self._choices):
+            traits = other.traits
+            if (cause is not None and cause <= traits) or (
+                traits == kin[1] and other.roles._replace(sharded=()) == kin[0]
+            ):
+                self._is_open[index] = False
+        if len(self._refusals) >= _MOST_REFUSALS:
+            self._is_open &= [not choice.traits for choice in self._choices]
+
+    def _untried(self, known: Collection[int]) -> np.ndarray:
+        untried = self._is_open.copy()
+        untried[list(known)] = False
+        return untried
+
+    def _outdone(self) -> list[int]:
+        """Without a pipeline, more micro-batches than a plan that fits can only be slower."""
+        return [
+            index
+            for choice in (trial.choice for trial in self.fitting if not trial.choice.pipeline)
+            for index, other in enumerate(self._choices)
+            if other.microbatches > choice.microbatches
+            and other.shape == choice.shape
+            and other._replace(microbatches=choice.microbatches) == choice
+        ]
+
+    def seek_fastest(self, budget: int) -> None:
+        """Goes past the budget only while nothing fits."""
+        while len(self._done) < (budget if self.fitting else budget + _LEAST_TRIES):
+            seconds, sizes = self._corrected(self._done)
+            has_time = self.fitting and budget - len(self._done) > 1
+            hopeful = self._untried(self._done) & (sizes <= self._limit * _DOUBT ** bool(has_time))
+            if self.fitting:
+                hopeful &= seconds < self.fitting[0].seconds * _DOUBT
+                hopeful[self._outdone()] = False
+            if not hopeful.any():
+                break
+            self._try(int(np.where(hopeful, seconds, np.inf).argmin()))
+        if not self.fitting:
+            self._seek_leanest(max(budget, _LEAST_TRIES))
+        if not self._done:
+            raise self._refusals[0][1] from None
+
+    def _seek_leanest(self, budget: int) -> None:
+        """Takes the same path whatever the limit, so the least memory that it reports will do."""
+        known: list[int] = []
+        while len(known) < budget and (untried := self._untried(known)).any():
+            _, sizes = self._corrected(known)
+            if self._try(index := int(np.where(untried, sizes, np.inf).argmin())):
+                known.append(index)
+
+    def leanest(self) -> Trial:
+        return min(self._done.values(), key=lambda trial: trial.memory.total)
+
+    def seek_variety(self, budget: int) -> None:
+        """Plans the best of each mix of roles, and then of each mesh."""
+
+        def mix(choice: Choice) -> object:
+            return choice.traits - {"microbatches", "sequence", "chunks", "sharded"}
+
+        for key in (mix, lambda choice: choice.shape):
+            while len(self._done) < budget:
+                seen = {key(trial.choice) for trial in self.fitting}
+                fresh = (i for i in self._hopeful() if key(self._choices[i]) not in seen)
+                if (index := next(fresh, None)) is None:
+                    break
+                self._try(index)
+
+    def _hopeful(self) -> Sequence[int]:
+        seconds, sizes = self._corrected(self._done)
+        hopeful = np.flatnonzero(self._untried(self._done) & (sizes <= self._limit))
+        return hopeful[np.argsort(seconds[hopeful], kind="stable")].tolist()
+
+    def only_sketched(self) -> dict[Choice, Sketch]:
+        """The fastest candidate of each mesh that may fit but has no plan, fastest first."""
+        seconds, sizes = self._corrected(self._done)
+        seen, found = {trial.choice.shape for trial in self.fitting}, {}
+        for index in self._hopeful():
+            if (choice := self._choices[index]).shape not in seen:
+                seen.add(choice.shape)
+                found[choice] = Sketch(float(seconds[index]), float(sizes[index]))
+        return found

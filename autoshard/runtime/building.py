@@ -1,0 +1,132 @@
+"""Turns one call of a function into executables, tracing it as seldom as it can."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.sharding import Mesh
+
+from autoshard.capture import compat
+from autoshard.capture.arguments import Arguments, Parameters
+from autoshard.capture.nnx_objects import FlatteningCache
+from autoshard.capture.step import Captured, capture
+from autoshard.errors import ShardingError
+from autoshard.passes.compile import Partitioned, partition_step
+from autoshard.passes.readable import without_carried_batch
+from autoshard.passes.request import Request, Target
+from autoshard.planner.hardware import Hardware
+from autoshard.runtime.executable import Executable, unchanged_state
+from autoshard.strategies import Place, Strategy
+
+Numbers = int | Iterable[int] | None
+Names = str | Iterable[str] | None
+
+
+def as_selectors(batch: object) -> Sequence[int | str] | None:
+    selectors = [batch] if isinstance(batch, int | str) else batch
+    if selectors is None or (
+        isinstance(selectors, Sequence) and all(isinstance(s, int | str) for s in selectors)
+    ):
+        return selectors
+    raise ShardingError(
+        f"batch= takes argument names, positions or leaf paths, not a {type(batch).__name__}."
+    )
+
+
+class Source:
+    """A user's function, and which of its arguments are static or donated."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: tuple[Numbers, Names],
+        donate: tuple[Numbers, Names],
+    ) -> None:
+        self.function, self.parameters = function, Parameters(function)
+        static = compat.static_arguments(function) if static == (None, None) else static
+        self.static = self.parameters.select(*static, "static")
+        self.donate = self.parameters.select(*donate, "donate")
+        if both := (self.static.keywords & self.donate.keywords):
+            raise ShardingError(f"{sorted(both)} cannot be both static and donated. Choose one.")
+        self._flattened = FlatteningCache()
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return Arguments.of(args, kwargs, self.static, self._flattened)
+
+
+@dataclass
+class Builder:
+    """Of `strategies`, only the annotations on modules' outputs matter here."""
+
+    source: Source
+    arguments: Arguments
+    strategies: Sequence[Strategy] = ()
+    lowering: str = "shard_map"
+    strict: bool = False
+    hardware: Hardware | None = None
+    _traces: dict[bool, tuple[Mesh, Captured]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def names(self) -> Sequence[str]:
+        args, kwargs = self.arguments.dynamic
+        return self.source.parameters.names_in_call(len(args), kwargs)
+
+    def captured(self, mesh: Mesh, keeps_losses: bool) -> Captured:
+        """A trace serves another mesh too, unless the model itself names axes."""
+        for has_losses, (traced_on, captured) in self._traces.items():
+            is_alike = has_losses == keeps_losses or (has_losses and not captured.losses)
+            if is_alike and (traced_on is mesh or not _names_axes(captured)):
+                return captured
+        places = [strategy for strategy in self.strategies if isinstance(strategy, Place)]
+        captured = capture(
+            self.source.function,
+            self.arguments,
+            self.source.parameters,
+            mesh,
+            module_outputs=tuple(item for p in places for item in (p.outputs or {}).items()),
+            keeps_losses=keeps_losses,
+        )
+        self._traces[keeps_losses] = mesh, captured
+        return captured
+
+    def donated(self, captured: Captured) -> list[int]:
+        donate = self.source.donate
+        positions = donate.among(len(self.arguments.dynamic[0]))
+        return [
+            index
+            for index, leaf in enumerate(captured.leaves)
+            if (
+                leaf.argument in donate.keywords
+                if leaf.position is None
+                else leaf.position in positions
+            )
+        ]
+
+    def build(self, mesh: Mesh, request: Request) -> Executable:
+        if self.lowering == "jit" and (request.pipeline or request.microbatch):
+            raise ShardingError(
+                "Microbatch and Pipeline cut up the per-device program, so they need "
+                "lowering='shard_map'. Remove lowering='jit'."
+            )
+        captured = self.captured(mesh, keeps_losses=request.pipeline is not None)
+        captured = without_carried_batch(captured, request)
+        bypassed = unchanged_state(captured, set(self.donated(captured)))
+        partitioned = partition_step(captured, Target.of(mesh, self.lowering), request, bypassed)
+        executable = self.executable(captured, partitioned, mesh)
+        if self.strict and (fallbacks := executable.plan.fallbacks):
+            listed = "".join(f"\n  {f.source}: {f.operation}: {f.reason}" for f in fallbacks[:10])
+            raise ShardingError(
+                f"strict=True forbids running operations whole on every device:{listed}"
+            )
+        return executable
+
+    def executable(self, captured: Captured, partitioned: Partitioned, mesh: Mesh) -> Executable:
+        donated = self.donated(captured)
+        return Executable(
+            captured, partitioned, self.arguments, mesh, self.lowering, donated, self.hardware
+        )
+
+
+def _names_axes(captured: Captured) -> bool:
+    return any(op.name in ("constraint", "shard_map") for op in captured.graph.walk())
