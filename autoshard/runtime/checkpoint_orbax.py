@@ -9,7 +9,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from autoshard.runtime.checkpoint_peers import TIMEOUT_SECONDS, exchange
+from autoshard.runtime.checkpoint_peers import exchange
+from autoshard.runtime.exchange import PATIENCE_SECONDS
 
 # A reader fetches whole chunks, so this bounds what it reads beyond its own shard.
 CHUNK_BYTES = 32 * 2**20
@@ -48,7 +49,7 @@ def start_writing(path: Path, tree: Any, stored: Mapping[str, Any]) -> Callable[
     checkpointer = ocp.AsyncCheckpointer(
         ocp.PyTreeCheckpointHandler(type_handler_registry=registry),
         async_options=ocp.AsyncOptions(
-            timeout_secs=TIMEOUT_SECONDS,
+            timeout_secs=PATIENCE_SECONDS,
             # Unlike Orbax's own barrier, this one ends as soon as another process's write fails.
             barrier_sync_fn=_barrier,
             create_directories_asynchronously=False,

@@ -1,23 +1,16 @@
 """Keeps a job's processes in step while they save and restore, so that they fail together.
 
-It talks through the coordinator and not the devices, so it can run beside a training step.
+They talk on a channel of their own, since a save may run beside the training steps.
 """
 
 import contextlib
-import itertools
-import json
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-from autoshard.capture import compat
 from autoshard.errors import ShardingError
-
-# How long one process may take longer than another to read or write its shards.
-TIMEOUT_SECONDS = 3600
-
-_rounds = itertools.count()
+from autoshard.runtime.exchange import team_of
 
 
 class _PeerError(ShardingError):
@@ -46,19 +39,13 @@ def sharing_errors() -> Iterator[None]:
 
 
 def _send(message: dict[str, Any]) -> list[dict[str, Any]]:
-    client, index = compat.coordination_client(), jax.process_index()
-    if client is None or jax.process_count() == 1:
+    if jax.process_count() == 1:
         return [message]
-    number = next(_rounds)
-    prefix = "autoshard/checkpoint"
+    team = team_of(tuple(range(jax.process_count())), "checkpoints")
     try:
-        client.key_value_set(f"{prefix}/{number}/{index}", json.dumps([index, message]))
-        client.wait_at_barrier(f"{prefix}/{number}", TIMEOUT_SECONDS * 1000)
-        found = client.key_value_dir_get(f"{prefix}/{number}/")
-        client.key_value_delete(f"{prefix}/{number - 1}/{index}")  # All have read it by now.
-    except jax.errors.JaxRuntimeError as error:
+        return list(team.exchange(message).values())
+    except ShardingError as error:
         raise _PeerError(
-            "Another process has ended or did not take part. Every process must make the same "
-            f"calls to save and restore. The coordinator says: {error}"
-        ) from error
-    return [message for _, message in sorted(json.loads(text) for _, text in found)]
+            "Another process has ended, or did not take part in a save or restore. Every process "
+            "must make the same calls, and not process 0 alone."
+        ) from error.__cause__
