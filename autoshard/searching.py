@@ -32,7 +32,7 @@ from autoshard.runtime.building import Builder, Numbers, Source, as_selectors
 from autoshard.strategies import Strategy
 
 _ROWS_SHOWN = 12
-_MISSING_AXIS = re.compile(r"Resource axis: (\S+) of ")
+_MISSING_AXIS = re.compile(r"(?:Resource axis: |names the axis ')([^\s']+)")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _as_devices(given: object) -> list[Any]:
 
 
 def _trace(builder: Builder, request: Request, mesh: Mesh) -> Structure:
-    """JAX tells of the axes that a model's annotations name only as it misses each."""
+    """The axes that a model's annotations name come to light only as a trace misses each."""
     named: list[str] = []
     while True:
         try:

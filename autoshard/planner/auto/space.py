@@ -162,13 +162,13 @@ class Space:
             return False
         if choice.context != given.context and structure.sequence_length % context:
             return False
-        if choice.experts != given.experts and structure.experts[0] % choice.devices(
-            choice.experts
-        ):
+        experts = choice.devices(choice.experts)
+        if choice.experts != given.experts and structure.experts[0] % experts:
             return False
-        if choice.tensor != (*given.tensor, *choice.annotated) and not choice.annotated:
-            return structure.share_dividing(choice.devices(choice.tensor)) > _MOSTLY
-        return bool(structure.batch) or not choice.pipeline or request.pipeline is not None
+        adds_tensor = len(choice.tensor) > len(given.tensor) + len(choice.annotated)
+        if adds_tensor and structure.share_dividing(choice.devices(choice.tensor)) <= _MOSTLY:
+            return False
+        return structure.rows > 1 or not choice.pipeline or request.pipeline is not None
 
     def _with_options(self, roles: Choice) -> Iterator[Choice]:
         if not self._divides(roles):
@@ -212,7 +212,7 @@ class Space:
             return
         own = first_of(Pipeline, request.strategies)
         # With fewer than these, most stages would idle most of the time.
-        enough = [count for count in counts if count >= max(stages // 2, min(structure.rows, 2))]
+        enough = [count for count in counts if count >= max(stages // 2, 2)]
         counts = enough or (counts[-1:] if request.pipeline or structure.rows < stages else [])
         counts = [own.microbatches] if own and own.microbatches else counts
         layers, given = structure.layers[0], request.pipeline

@@ -167,6 +167,8 @@ class Structure:
         for op in self.captured.graph.walk():
             constraints = op.params["takes"] if op.name == "shard_map" else ()
             constraints = [op.params["constraint"]] if op.name == "constraint" else constraints
+            for constraint in op.params["gives"] if op.name == "shard_map" else ():
+                named += Placement(constraint.dims).axes
             for value, constraint in zip(op.inputs, constraints, strict=False):
                 if constraint and value.shape:
                     named += Placement(constraint.dims).axes
