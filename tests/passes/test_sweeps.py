@@ -141,3 +141,14 @@ def test_state_that_is_only_read_lives_with_its_reader():
     layers = nnx.Sequential(Quantised(), Quantised())
     step = ash.parallelize(pp2(), ash.Pipeline("pp", split="layers"))(lambda model, x: model(x))
     assert_even_and_no_weight_moves(step.plan(layers, X))
+
+
+def test_an_empty_array_does_not_keep_a_scan_whole():
+    def step(params, x):
+        def layer(carry, w):
+            return (jnp.tanh(carry[0] @ w), carry[1] + 1), None
+
+        return lax.scan(layer, (x, jnp.zeros(0)), params["layers"])[0]
+
+    plan = check(step, {"layers": normal(4, 8, 8) / 2}, X, mesh=pp2(), strategies=[TWO])
+    assert_even_and_no_weight_moves(plan)

@@ -41,7 +41,12 @@ def _layer_stack(op: Op) -> Rule:
         ]
         for side, first in ((op.inputs, constants + carried), (op.outputs, carried))
     )
-    return rule_from_labels(op, operands, results, reduce={_LAYERS: "sum"})
+    # An empty array, like a kernel's unused operand, would otherwise keep the scan whole.
+    takes, gives = (
+        [tuple(length or 1 for length in value.shape) for value in side]
+        for side in (op.inputs, op.outputs)
+    )
+    return rule_from_labels((takes, gives), operands, results, reduce={_LAYERS: "sum"})
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,8 @@ def _find_cuts(
     forward, count, split = chunks.forward, shape.stages * shape.chunks, pipeline.split
     if not forward.ops:
         raise ShardingError(
-            "A pipeline needs a step that runs a model on the batch, and this one does not."
+            "A pipeline needs a step that runs a model on a batch of two rows or more, and this "
+            "one does not. Pad a single row, or name the batch with batch=."
         )
     ends = {_piece_of(op): position + 1 for position, op in enumerate(forward.ops)}
     if pieces := sorted(end for piece, end in ends.items() if piece is not None):
