@@ -118,7 +118,7 @@ strategies:
 
 def test_each_strategy_that_users_can_import_can_be_named(load):
     exported = {kind for kind in vars(ash).values() if isinstance(kind, type)}
-    assert {kind for kind in exported if issubclass(kind, Strategy)} == set(loading.STRATEGIES)
+    assert {kind for kind in exported if issubclass(kind, Strategy)} <= set(loading.STRATEGIES)
     config = load(
         MESH + "strategies: [TensorParallel: tp, TensorParallel: {axis: tp, sequence: yes}, "
         "ContextParallel: {axis: dp, dim: 2}, ExpertParallel: {axis: dp, experts: '**.experts'}]"

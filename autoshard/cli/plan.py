@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from autoshard.cli import search
 from autoshard.cli.compiled_memory import compile_for_memory
 from autoshard.cli.job import outline_job
 from autoshard.cli.terminal import show
@@ -35,6 +36,7 @@ def add_parser(subcommands: Any) -> None:
     parser.add_argument(
         "--explain", metavar="PATTERN", help="also say why these parameters lie as they do"
     )
+    search.add_options(parser)
     parser.set_defaults(run=run)
 
 
@@ -42,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config)
     if arguments.html and arguments.html.resolve() == config.path.resolve():
         raise ShardingError(f"--html would overwrite the config {config.path}. Name another file.")
+    search.check_options(arguments, config)
     stdout = sys.stdout
     document: dict[str, Any] = {}
 
@@ -52,6 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     # A user's model may print while it is imported or traced.
     with contextlib.redirect_stdout(sys.stderr if arguments.json else stdout):
+        if arguments.search:
+            config, ranking = search.search_config(config, arguments)
+            report(f"{ranking}\n", search=search.as_records(ranking))
         job = outline_job(config)
         plan = job.step.plan(*job.arguments)
         model = {"name": job.model.name, "parameters": job.model.parameter_count}

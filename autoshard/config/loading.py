@@ -19,6 +19,7 @@ from autoshard.config.document import Entry, read_document
 from autoshard.config.hardware import HardwareSettings
 from autoshard.config.settings import DataSettings, ModelSettings, TrainingSettings
 from autoshard.errors import ShardingError, did_you_mean
+from autoshard.planner.auto.strategy import Auto
 from autoshard.planner.virtual import virtual_devices
 from autoshard.strategies import (
     FSDP,
@@ -43,6 +44,7 @@ STRATEGIES: tuple[type[Strategy], ...] = (
     Place,
     Microbatch,
     Pipeline,
+    Auto,
 )
 
 AxisSize = Annotated[
