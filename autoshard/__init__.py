@@ -5,6 +5,7 @@ from autoshard.capture.primitives import local_map, reshard
 from autoshard.config import load_config
 from autoshard.errors import CouplingError, ShardingError
 from autoshard.mesh import make_mesh, simulate
+from autoshard.planner.auto.strategy import Auto
 from autoshard.planner.calibration import calibrate
 from autoshard.planner.hardware import Hardware
 from autoshard.planner.virtual import virtual_devices
@@ -13,6 +14,7 @@ from autoshard.rules.custom import register_rule
 from autoshard.runtime.checkpoint import restore, save
 from autoshard.runtime.cluster import initialize
 from autoshard.runtime.local_batch import local_batch
+from autoshard.searching import search
 from autoshard.strategies import (
     FSDP,
     ContextParallel,
@@ -29,6 +31,7 @@ from autoshard.strategies import (
 
 __all__ = [
     "FSDP",
+    "Auto",
     "ContextParallel",
     "CouplingError",
     "DataParallel",
@@ -55,6 +58,7 @@ __all__ = [
     "reshard",
     "restore",
     "save",
+    "search",
     "simulate",
     "virtual_devices",
 ]

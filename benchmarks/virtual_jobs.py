@@ -17,7 +17,12 @@ from autoshard.cli.llama import Llama
 from autoshard.config.settings import LlamaSettings
 from benchmarks.layouts import TENSOR_SPLITS
 
-SMALL = LlamaSettings(layers=2, dim=2048, mlp_dim=5632, heads=16, kv_heads=8, vocab_size=16_384)
+
+def llama(layers: int, dim: int, mlp_dim: int, vocab_size: int = 128_256) -> LlamaSettings:
+    return LlamaSettings(layers, dim, mlp_dim, dim // 128, 8, vocab_size=vocab_size)
+
+
+SMALL = llama(2, 2048, 5632, 16_384)
 TENSOR = ash.TensorParallel("tp", **TENSOR_SPLITS["llama"] | {"vocab": ["embed", "head"]})
 
 
@@ -65,6 +70,7 @@ LAYOUTS = {
     "dp": Job({"dp": 8}, [DATA]),
     "tp": Job({"tp": 8}, [TENSOR], rows=8),
     "fsdp": Job({"dp": 8}, [SHARDED]),
+    "fsdp, short rows": Job({"dp": 8}, [SHARDED], rows=8, length=512),
     "pipeline": Job({"pp": 2, "dp": 4}, [DATA, ash.Pipeline("pp", split="blocks", microbatches=4)]),
     "fsdp x tp, scan, remat": Job(
         {"dp": 4, "tp": 2}, [SHARDED, TENSOR], options={"scan_layers": True, "remat": "full"}

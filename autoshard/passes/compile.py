@@ -68,11 +68,10 @@ def _prepared(captured: Captured, request: Request) -> Graph:
     graph = Graph(
         captured.graph.inputs, captured.graph.ops, (*captured.graph.outputs, *captured.losses)
     )
-    if request.fsdp and request.fsdp.stage == 3 and not request.pipeline:
+    if request.fsdp and request.fsdp.stage == 3:
         pairs = zip(graph.inputs, captured.leaves, strict=True)
-        graph = release_weights(
-            graph, {value for value, leaf in pairs if leaf.role is not Role.STATE}
-        )
+        weights = {value for value, leaf in pairs if leaf.role is not Role.STATE}
+        graph = release_weights(graph, weights, stay_listed=request.pipeline is not None)
     return track_indices(open_update_branches(graph) if request.pipeline else graph)
 
 

@@ -9,8 +9,13 @@ from collections.abc import Collection
 from autoshard.ir.graph import Graph, Value
 
 
-def release_weights(graph: Graph, weights: Collection[Value]) -> Graph:
-    """The recomputation stays apart from the forward pass, since its activations are still held."""
+def release_weights(graph: Graph, weights: Collection[Value], stay_listed: bool = False) -> Graph:
+    """The recomputation stays apart from the forward pass, since its activations are still held.
+
+    Args:
+        stay_listed: Whether barriers keep the weights as unused operands, from which a pipeline
+            tells which stages a remat spans.
+    """
     same: dict[Value, Value] = {}
     ops = []
     for op in graph.ops:
@@ -29,6 +34,7 @@ def release_weights(graph: Graph, weights: Collection[Value]) -> Graph:
             pairs = dict(zip(op.outputs, op.inputs, strict=True))
             held = {after: before for after, before in pairs.items() if before not in weights}
             same |= {after: before for after, before in pairs.items() if after not in held}
-            op = op.rewired(tuple(held.values()), tuple(held))
+            if not stay_listed:
+                op = op.rewired(tuple(held.values()), tuple(held))
         ops.append(op)
     return Graph(graph.inputs, tuple(ops), tuple(same.get(value, value) for value in graph.outputs))
