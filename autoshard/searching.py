@@ -51,7 +51,7 @@ class Candidate:
 
 def _as_devices(given: object) -> list[Any]:
     if isinstance(given, Mesh | np.ndarray):
-        given = list(np.ravel(getattr(given, "devices", given)))
+        given = list((given.devices if isinstance(given, Mesh) else given).flat)
     devices = list(given) if isinstance(given, Iterable) else []
     if not devices or not all(isinstance(d, jax.Device) or is_virtual(d) for d in devices):
         raise ShardingError(
@@ -136,8 +136,6 @@ def search(
         (),
         builder.names,
         as_selectors(batch),
-        lambda leaf, shape: None,
-        lambda leaf: None,
         spans_processes=process_count(flat) > 1,
     )
     structure = _trace(builder, request, flat)

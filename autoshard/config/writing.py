@@ -54,5 +54,6 @@ def revised_config(original: Path, mesh: Mesh, strategies: Sequence[Strategy]) -
         if key.casefold() not in _REPLACED
     ]
     layout = yaml.compose(_dump(_layout(mesh, strategies)))
+    assert layout is not None
     layout.value += kept
     return str(yaml.serialize(layout, width=100, allow_unicode=True))

@@ -33,7 +33,7 @@ def dim_of(dims: Dims, factor: int | None) -> int | None:
 
 
 class Visit(NamedTuple):
-    """A node that takes a weight, or a cast, slice or rearrangement of it, as operand `index`.
+    """A node that takes a weight, or a cast, slice or rearrangement of it, as operand `place`.
 
     Attributes:
         factors: The factor there of each of the weight's dimensions that can arrive split.
@@ -41,7 +41,7 @@ class Visit(NamedTuple):
     """
 
     node: Node
-    index: int
+    place: int
     factors: Mapping[int, int]
     meets_data: bool
 

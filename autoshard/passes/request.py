@@ -48,8 +48,8 @@ class Request:
     strategies: Sequence[Strategy]
     arguments: Sequence[str]
     batch: Selectors | None
-    stored: Callable[[Leaf, Shape], Placement | None]
-    stage_of: Callable[[Leaf], int | None]
+    stored: Callable[[Leaf, Shape], Placement | None] = lambda leaf, shape: None
+    stage_of: Callable[[Leaf], int | None] = lambda leaf: None
     inherited: Sequence[Strategy] = ()
     spans_processes: bool = False
 

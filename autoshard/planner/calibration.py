@@ -69,7 +69,7 @@ def calibrate() -> Hardware:
     def summed(x: Any) -> Any:
         return lax.psum(x, _AXIS)
 
-    figures = {
+    figures: dict[str, Any] = {
         "flops": 2 * _SIDE**3 / seconds(lambda x: x @ x / _SIDE, _SIDE, _SIDE),
         "memory_bandwidth": 3 * 4 * _LARGE / seconds(lambda x: x + jnp.flip(x), _LARGE),
     }

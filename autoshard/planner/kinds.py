@@ -126,6 +126,6 @@ def find_kinds(
     _mark_gradients(graph, from_backward.intersection(graph.outputs), kinds)
     # An updated weight or moment is no gradient, though it follows from one.
     for position, value in _results(partitioned):
-        if (index := carried.get(position)) is not None:
-            kinds[value] = kinds[graph.inputs[index]]
+        if position in carried:
+            kinds[value] = kinds[graph.inputs[carried[position]]]
     return kinds

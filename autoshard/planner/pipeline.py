@@ -38,7 +38,6 @@ def stage_memory(
         in_place[program] = into_donated(results, given) if program.part == FINISH else set()
     held: dict[int, tuple[Tally, Value]] = {}
     for step in script.steps:
-        is_run = isinstance(step, Run)
         tally = tallies[step.program.stage if isinstance(step, Run) else step.target]
         values = step.program.graph.outputs if isinstance(step, Run) else step.values
         reused = in_place[step.program] if isinstance(step, Run) else ()
@@ -49,7 +48,7 @@ def stage_memory(
         }
         held |= made
         tally.add(value for _, value in made.values())
-        tally.look(needs[step.program] if is_run else None)
+        tally.look(needs[step.program] if isinstance(step, Run) else None)
         for slot in step.frees:
             if slot in held:
                 owner, value = held.pop(slot)

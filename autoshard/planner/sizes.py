@@ -13,7 +13,7 @@ def parse_bytes(size: object, what: str = "A size") -> int:
     """Takes a number of bytes, or text like "80GB" (powers of 1000) or "16 GiB" (of 1024)."""
     count = math.nan
     if isinstance(size, numbers.Real) and not isinstance(size, bool):
-        count = float(min(size, 1e30))
+        count = float(size) if size < 1e30 else math.inf
     elif isinstance(size, str) and (
         match := _SIZE.fullmatch(size[:64].strip().lower().replace("_", ""))
     ):

@@ -117,6 +117,6 @@ def virtual_devices(chip: Hardware | str, count: int) -> list[Any]:
         )
     _check_topology(hardware, int(count))
     # JAX loads libtpu as it starts, which planning can bring about. Real TPUs need their metadata.
-    if hardware.platform == "tpu" and "tpu" not in (jax.config.jax_platforms or ""):
+    if hardware.platform == "tpu" and "tpu" not in (jax.config.values["jax_platforms"] or ""):
         keep_libtpu_offline()
     return [VirtualDevice(hardware, index, int(count)) for index in range(count)]

@@ -68,7 +68,7 @@ def _activations(use: Visit) -> Iterator[tuple[Value, bool, dict[int, int | None
     node = use.node
     sides = zip((*node.operands, *node.results), (*node.rule.operands, *node.rule.results))  # noqa: B905
     for place, (value, dims) in enumerate(sides):
-        if place != use.index and value.shape:
+        if place != use.place and value.shape:
             lying = {own: dim_of(dims, factor) for own, factor in use.factors.items()}
             yield value, place >= len(node.operands), lying
 
@@ -173,7 +173,7 @@ class _Chooser:
                 self._charges.charge(node, work, *whole)
 
     def _charge_use(self, use: Visit, own: int, chosen: Decision) -> None:
-        held = use.node.operands[use.index]
+        held = use.node.operands[use.place]
         if own not in use.factors:
             self._send("gather", held, 1, chosen)
         for value, is_result, lying in _activations(use):

@@ -20,10 +20,10 @@ from autoshard.passes.request import Request
 from autoshard.planner.auto.structure import Structure
 from autoshard.planner.kinds import Kind, find_kinds
 from autoshard.strategies import (
+    AxisStrategy,
     ContextParallel,
     DataParallel,
     ExpertParallel,
-    Strategy,
     TensorParallel,
 )
 
@@ -87,7 +87,7 @@ class Probe:
         self._leaves = [
             dataclasses.replace(leaf, spec=None) if leaf.spec else leaf for leaf in structure.leaves
         ]
-        self._request = Request((), request.arguments, request.batch, *[lambda *_: None] * 2)
+        self._request = Request((), request.arguments, request.batch)
         self.layouts: dict[str, Layout] = {}
         rows = [(DataParallel(ROWS), structure.rows)] if structure.rows > 1 else []
         tensor = [(TensorParallel(TENSOR), devices)] if TENSOR in wanted else []
@@ -101,10 +101,10 @@ class Probe:
         self.kinds = find_kinds(whole, self._leaves, structure.captured.carried)
         self.spread = functools.cache(self._spread)
 
-    def _place(self, roles: Sequence[tuple[Strategy, int]], axis: str = "") -> Placed | None:
+    def _place(self, roles: Sequence[tuple[AxisStrategy, int]], axis: str = "") -> Placed | None:
         """Each strategy comes with a number that its axis must divide."""
-        strategies = [dataclasses.replace(s, axis=axis or s.axis) for s, _ in roles]  # type: ignore
-        sizes = {s.axis: _least_factor(n) for s, (_, n) in zip(strategies, roles, strict=True)}
+        strategies = [dataclasses.replace(s, axis=axis or s.axis) for s, _ in roles]
+        sizes = {s.axes[0]: _least_factor(n) for s, (_, n) in zip(strategies, roles, strict=True)}
         request = dataclasses.replace(self._request, strategies=strategies)
         carried, others = self._structure.captured.carried, sum(self._structure.annotated, ())
         try:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from autoshard.capture.step import Captured
 from autoshard.errors import ShardingError
-from autoshard.ir.graph import Graph
+from autoshard.ir.graph import Graph, Value
 from autoshard.ir.leaves import Role, covered_leaves
 from autoshard.ir.origin import Phase
 from autoshard.ir.placement import Axes, Constraint, Placement
@@ -71,7 +71,8 @@ class Structure:
     @functools.cached_property
     def stack(self) -> list[int]:
         """The weights of scanned layers."""
-        sources, found = {self.graph.inputs[index]: index for index in self.weights}, {}
+        sources = {self.graph.inputs[index]: index for index in self.weights}
+        found: dict[int, Value] = {}
         for op in self.graph.ops:
             if op.name in ("convert_element_type", "constraint") and op.inputs[0] in sources:
                 sources[op.outputs[0]] = sources[op.inputs[0]]
