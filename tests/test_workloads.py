@@ -48,15 +48,25 @@ def gathers(plan):
     return [collective for collective in plan.collectives if collective.kind == "all-gather"]
 
 
-@pytest.mark.parametrize("lowering", ["shard_map", "jit"])
-@pytest.mark.parametrize("name", ["llama", "gpt", "moe", "vlm", "resnet"])
+def lowerings(names, quick_under_jit):
+    return [
+        *((name, "shard_map") for name in names),
+        *(
+            pytest.param(name, "jit", marks=() if name == quick_under_jit else pytest.mark.slow)
+            for name in names
+        ),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "lowering"), lowerings(["llama", "gpt", "moe", "vlm", "resnet"], "moe")
+)
 def test_data_parallel(name, lowering):
     plan = check_workload(name, dp8(), DP, lowering=lowering)
     assert {collective.kind for collective in plan.collectives} == {"all-reduce"}
 
 
-@pytest.mark.parametrize("lowering", ["shard_map", "jit"])
-@pytest.mark.parametrize("name", ["llama", "gpt", "moe", "vlm"])
+@pytest.mark.parametrize(("name", "lowering"), lowerings(["llama", "gpt", "moe", "vlm"], "llama"))
 def test_tensor_parallel(name, lowering):
     plan = check_workload(name, dp2_tp4(), DP, tensor_parallel(name), lowering=lowering)
     causes = {"gpt": "works across dimension 2", "vlm": "2 groups, which tp does not divide"}
@@ -79,7 +89,13 @@ def check_fsdp(name, layout):
 
 
 # Each workload and each layout comes up in the quick tests, and every pair in the slow ones.
-QUICK = {"llama": (2, "tensor"), "gpt": (3, "jit"), "moe": ("hybrid",), "vlm": (3,), "resnet": (1,)}
+QUICK = {
+    "llama": (2, "tensor", "jit"),
+    "gpt": (3,),
+    "moe": ("hybrid",),
+    "vlm": (3,),
+    "resnet": (1,),
+}
 
 
 @pytest.mark.parametrize(

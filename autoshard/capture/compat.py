@@ -1,5 +1,6 @@
 """What differs between the supported versions of JAX, and what JAX keeps private."""
 
+import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -62,6 +63,22 @@ def static_arguments(function: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
 def coordination_client() -> Any:
     """The job's key-value store and barriers, or None in one process."""
     return distributed.global_state.client
+
+
+def uses_gloo(platform: str) -> bool:
+    """In a job of several processes, all of the CPU's collectives do, even those inside one."""
+    return platform == "cpu" and coordination_client() is not None
+
+
+def alike_on_all_processes(platform: str) -> contextlib.AbstractContextManager[Any]:
+    """Keeps call stacks out of the programs that are lowered inside it.
+
+    From jax 0.12, gloo tags its messages with a hash of the program, stacks included. A process
+    that had first come to a step by another line would wait for ever.
+    """
+    if uses_gloo(platform):
+        return private_config.traceback_in_locations_limit(0)
+    return contextlib.nullcontext()
 
 
 def bind_cpu_collectives(hostname: str) -> None:

@@ -1,5 +1,6 @@
 """Collectives and slices as JAX calls, for arrays of any dtype."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from autoshard.capture import compat
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Op
 from autoshard.ir.placement import Axes
@@ -57,6 +59,15 @@ def _all_reduce(x: Any, axes: Axes, reduction: str) -> Any:
 def _reduce_scatter(x: Any, axes: Axes, dim: int) -> Any:
     counts = x.astype(np.min_scalar_type(lax.axis_size(axes))) if x.dtype == bool else x
     return lax.psum_scatter(counts, axes, scatter_dimension=dim, tiled=True).astype(x.dtype)
+
+
+def _exchange_and_sum(x: Any, axes: Axes, dim: int) -> Any:
+    """Sends as much as a reduce-scatter. Gloo's own is slower, and is reported to go wrong."""
+    devices = lax.axis_size(axes)
+    parts = x.reshape(*x.shape[:dim], devices, x.shape[dim] // devices, *x.shape[dim + 1 :])
+    exchange = functools.partial(_all_to_all, axes=axes, dim=0, to_dim=0)
+    terms = _as_plain_bits(exchange, jnp.moveaxis(parts, dim, 0), "cpu")
+    return terms.sum(0).astype(x.dtype)
 
 
 def _keep_shard(x: Any, axes: Axes, dim: int) -> Any:
@@ -122,6 +133,8 @@ def run_move(op: Op, x: Any, platform: str) -> Any:
         )
     if op.params["axes"] == (TIME,) and op.name == Move.KEEP_ON_FIRST:
         return lax.select(microbatch_index() == 0, x, jnp.zeros_like(x))
+    if op.name == Move.REDUCE_SCATTER and compat.uses_gloo(platform):
+        return _exchange_and_sum(x, **op.params)
     if op.name in _COMPUTING:
         return _COMPUTING[op.name](x, **op.params)
     return _as_plain_bits(lambda bits: _COPYING[op.name](bits, **op.params), x, platform)

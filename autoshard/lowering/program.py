@@ -8,6 +8,7 @@ import jax
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
+from autoshard.capture import compat
 from autoshard.capture.arguments import ArrayType
 from autoshard.ir.graph import Graph
 from autoshard.lowering.compilers import compilers_mesh
@@ -79,7 +80,12 @@ def compile_for(
     options = _compiler_options(device, saves_memory)
     mesh = compilers_mesh(mesh)
     jitted, types = jit_on(mesh, function, inputs, outputs, donated)
-    with jax.set_mesh(mesh), jax.disable_jit(False), driverless(is_virtual(device)):
+    with (
+        jax.set_mesh(mesh),
+        jax.disable_jit(False),
+        driverless(is_virtual(device)),
+        compat.alike_on_all_processes(device.platform),
+    ):
         return jitted.lower(*types).compile(options)
 
 

@@ -84,6 +84,7 @@ class Fused:
     graph: Graph
     kernels: list[Kernel]
     outputs: list[Value]
+    platform: str
 
 
 def _can_fuse(op: Op) -> bool:
@@ -178,4 +179,4 @@ def fuse(graph: Graph, platform: str) -> Fused:
             constants.update(op.outputs)
         kernels.append(kernel)
     outputs = [next(iter(sources([value])), value) for value in graph.outputs]
-    return Fused(graph, in_likely_order(kernels), outputs)
+    return Fused(graph, in_likely_order(kernels, platform), outputs, platform)

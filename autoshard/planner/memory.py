@@ -1,5 +1,6 @@
 """Peak memory, by which arrays are alive at each kernel."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass
 
@@ -10,6 +11,8 @@ from autoshard.planner.kinds import Kind, Kinds
 
 _GAPS = 0.05
 """XLA packs a program's temporary arrays into one block, with this share left between them."""
+_COMBINED_BYTES = {"cpu": math.inf, "gpu": 30 * 2**20, "tpu": 0}
+"""XLA joins all-reduces up to this size into one, which holds its operands beside its results."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,14 @@ def _scratch(
     }
     tally, alive, uncopied = Tally(kinds), set[Value](), set(slices)
     kept = () if slices else set(fused.outputs)  # A scan stacks each result as soon as it is made.
+    summed: dict[Value, int] = {}  # The results of all-reduces that nothing has read yet.
     for kernel in fused.kernels:
+        if not kernel.collective and not summed.keys().isdisjoint(kernel.reads):
+            doubled = min(sum(summed.values()), _COMBINED_BYTES[fused.platform])
+            tally.look(Memory(gradients=int(doubled)))
+            summed = {value: size for value, size in summed.items() if value not in kernel.reads}
+        if kernel.collective is Move.ALL_REDUCE:
+            summed |= {value: value.nbytes for value in kernel.writes}
         made = [value for value in kernel.writes if value not in provided]
         if uncopied and not kernel.is_elementwise and kernel.writes:
             made += [value for value in kernel.reads if value in uncopied]

@@ -14,8 +14,8 @@ from autoshard.ir.origin import Phase
 if TYPE_CHECKING:
     from autoshard.planner.kernels import Kernel
 
-_GRADIENT_DELAY = 12
-"""For how many other products a weight's gradient waits: about one transformer layer's."""
+_GRADIENT_DELAY = 2
+"""How many recomputed blocks begin before a weight's gradient is made."""
 
 
 def _with_early_collectives(kernels: Sequence[Kernel]) -> list[Kernel]:
@@ -47,8 +47,12 @@ def _with_early_collectives(kernels: Sequence[Kernel]) -> list[Kernel]:
     return [*ordered, *constants.values()]
 
 
+def _starts_recomputing(kernel: Kernel) -> bool:
+    return kernel.is_barrier and kernel.op.params.get("of_remat", False)
+
+
 def _with_late_weight_gradients(kernels: Sequence[Kernel]) -> list[Kernel]:
-    """XLA follows the chain of activations' gradients first, and lets the side products wait."""
+    """Under remat, XLA:GPU follows the activations' gradients into the next block first."""
     on_chain: set[Value] = set()
     side = set()
     for kernel in reversed(kernels):
@@ -62,20 +66,22 @@ def _with_late_weight_gradients(kernels: Sequence[Kernel]) -> list[Kernel]:
     ordered: list[Kernel] = []
     waiting: deque[tuple[int, Kernel]] = deque()
     unmade: set[Value] = set()
-    products = 0
+    blocks = 0
     for kernel in kernels:
         is_blocked = not unmade.isdisjoint(kernel.reads)
         if (is_blocked and kernel.writes) or (kernel in side and not kernel.regions):
-            waiting.append((products + _GRADIENT_DELAY, kernel))
+            waiting.append((blocks + _GRADIENT_DELAY, kernel))
             unmade.update(kernel.writes)
             continue
-        while waiting and (waiting[0][0] <= products or not unmade.isdisjoint(kernel.reads)):
+        while waiting and (waiting[0][0] <= blocks or not unmade.isdisjoint(kernel.reads)):
             ordered.append(waiting.popleft()[1])
             unmade.difference_update(ordered[-1].writes)
         ordered.append(kernel)
-        products += kernel.op.name in PRODUCTS
+        blocks += _starts_recomputing(kernel)
     return [*ordered, *(kernel for _, kernel in waiting)]
 
 
-def in_likely_order(kernels: Sequence[Kernel]) -> list[Kernel]:
-    return _with_early_collectives(_with_late_weight_gradients(kernels))
+def in_likely_order(kernels: Sequence[Kernel], platform: str) -> list[Kernel]:
+    if platform == "gpu" and any(map(_starts_recomputing, kernels)):
+        kernels = _with_late_weight_gradients(kernels)
+    return _with_early_collectives(kernels)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from autoshard.capture import compat
 from autoshard.errors import ShardingError
 from autoshard.mesh import with_auto_axes
 from autoshard.runtime.buffers import assemble, buffers_of, is_key, zeros
@@ -78,12 +79,11 @@ def _spread(x: jax.Array, devices: set[Any]) -> jax.Array:
     if held.device_set == devices:
         return x
     mesh, shape = _widened(held, devices), (1, *held.shard_shape(x.shape))
-    with jax.set_mesh(None):
-        own = {device: buffer[None] for device, buffer in buffers_of(x).items()}
-        own |= {d: zeros(shape, x.dtype, d) for d in mesh.local_devices if d not in own}
-        typed = jax.ShapeDtypeStruct((len(mesh.devices), *x.shape), x.dtype)
-        stacked = assemble(typed, NamedSharding(mesh, PartitionSpec("<copies>", *held.spec)), own)
-        return jax.jit(_first, out_shardings=NamedSharding(mesh, held.spec))(stacked)
+    own = {device: buffer[None] for device, buffer in buffers_of(x).items()}
+    own |= {d: zeros(shape, x.dtype, d) for d in mesh.local_devices if d not in own}
+    typed = jax.ShapeDtypeStruct((len(mesh.devices), *x.shape), x.dtype)
+    stacked = assemble(typed, NamedSharding(mesh, PartitionSpec("<copies>", *held.spec)), own)
+    return jax.jit(_first, out_shardings=NamedSharding(mesh, held.spec))(stacked)
 
 
 def move(x: Any, wanted: NamedSharding) -> jax.Array:
@@ -102,8 +102,8 @@ def move(x: Any, wanted: NamedSharding) -> jax.Array:
     if all(device.process_index != jax.process_index() for device in devices):
         return assemble(typed, wanted, {})
     held = NamedSharding(with_auto_axes(x.sharding.mesh), x.sharding.spec)
-    spread = _spread(assemble(typed, held, buffers_of(x)), devices)
-    with jax.set_mesh(None):
+    with jax.set_mesh(None), compat.alike_on_all_processes(next(iter(devices)).platform):
+        spread = _spread(assemble(typed, held, buffers_of(x)), devices)
         moved = jax.device_put(spread, NamedSharding(_widened(wanted, devices), wanted.spec))
     return assemble(typed, wanted, buffers_of(moved))
 

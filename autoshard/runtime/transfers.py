@@ -43,7 +43,8 @@ def _compile_permute(pair: Mesh, types: tuple[jax.ShapeDtypeStruct, ...]) -> jax
         out_specs=specs,
         check_vma=False,
     )
-    with jax.set_mesh(pair), jax.disable_jit(False):
+    platform = pair.devices.flat[0].platform
+    with jax.set_mesh(pair), jax.disable_jit(False), compat.alike_on_all_processes(platform):
         return jax.jit(mapped, out_shardings=shardings).lower(*types).compile()
 
 

@@ -93,6 +93,8 @@ def pipelines_equal_one_device(order):
     make_state = state_maker(Tied, optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(1.0)))
     batch = {"tokens": integers(32, 8, 4), "labels": integers(32, 8, 4, low=-8)}
     rows = ash.local_batch(own_rows(step, batch))
+    if jax.process_index() == 0:  # Its programs are then traced and compiled from another line.
+        step.plan(*nnx.eval_shape(make_state), rows).compile()
     state, expected, single = step.init(make_state, rows), make_state(), nnx.jit(token_step)
     on_whole_mesh = jax.tree.map(
         lambda x: jax.make_array_from_callback(

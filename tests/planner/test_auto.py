@@ -169,11 +169,12 @@ def test_state_stays_put_for_other_batches_and_for_like():
 
 
 def test_a_pipeline_that_it_chose_keeps_its_stages():
-    far_apart = ash.Auto(hardware=dataclasses.replace(CHIP, link_bandwidth=1e6, latency=1e-2))
-    make_state = state_maker(Stack, dim=8, hidden=2048)
+    """Odd widths rule out a tensor split, and the links are too slow for gradients."""
+    far_apart = ash.Auto(hardware=dataclasses.replace(CHIP, link_bandwidth=1e4))
+    make_state, batch = state_maker(Stack, dim=7, hidden=2047), regression_batch(512, 7)
     decorator = ash.parallelize(ash.make_mesh({"x": 2}), far_apart)
-    step, (*state, batch) = check_training(decorator, make_state, batch=regression_batch(64))
-    first, later = step.plan(*state, batch), step.plan(*state, regression_batch(3))
+    step, (*state, _) = check_training(decorator, make_state, batch=batch)
+    first, later = step.plan(*state, batch), step.plan(*state, regression_batch(3, 7))
     assert first.pipeline
     assert (
         later.placements["model.blocks.1.up.kernel"] == first.placements["model.blocks.1.up.kernel"]

@@ -97,7 +97,8 @@ def test_finds_experts_whatever_they_are_called():
     params = {"r": normal(16, 8), "a": normal(8, 16, 64) / 4, "b": normal(8, 64, 16) / 8}
     args = params, normal(8, 4, 16)
     best = ash.search(layer, *args, devices=jax.devices(), hardware=CHIP)[0]
-    assert best.strategies == (ash.ExpertParallel("ep", ["params.a", "params.b"]),)
+    assert ash.ExpertParallel("ep", ["params.a", "params.b"]) in best.strategies
+    assert dict(best.mesh.shape) == {"ep": 8}
     assert_same(ash.parallelize(best.mesh, *best.strategies)(layer)(*args), layer(*args))
 
 

@@ -169,7 +169,8 @@ def test_a_pipeline_with_several_sweeps_across_processes():
         slope = jax.grad(lambda x: jnp.tanh(jnp.tanh(x @ params["a"]) @ params["b"]).sum())(x)
         return jnp.mean(slope**2)
 
-    mesh = Mesh([OwnProcess(ash.Hardware.named("h100"), i, 2) for i in range(2)], ("pp",))
+    chip = ash.Hardware.named("h100", node_size=1)  # JAX would reuse a mesh of equal devices.
+    mesh = Mesh([OwnProcess(chip, i, 2) for i in range(2)], ("pp",))
     pipeline = ash.Pipeline("pp", split={"a": ash.SplitPoint.END})
     step = ash.parallelize(mesh, pipeline)(jax.value_and_grad(penalty))
     plan = step.plan({"a": normal(64, 64), "b": normal(64, 64)}, normal(8, 64))

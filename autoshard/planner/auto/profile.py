@@ -141,7 +141,7 @@ class Profile:
         self.traffic, self.touches = np.zeros(shape), np.zeros(shape, bool)
         for row, members in enumerate(alike.values()):
             kernel = members[0][0]
-            only, op = Fused(fused.graph, [kernel], []), kernel.op
+            only, op = Fused(fused.graph, [kernel], [], fused.platform), kernel.op
             reads = [(self._column(value), size) for value, size in kernel.reads.items()]
             moved = self._row([*reads, *self._sizes(kernel.writes)])
             if updates_in_place(op):
