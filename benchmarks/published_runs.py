@@ -3,7 +3,7 @@
 Each run is planned as the reference Llama, with fused attention where the run had it. A GPT is a
 Llama of the same width, depth and parameter count.
 
-Usage: python -m benchmarks.published_runs
+Usage: python -m benchmarks.published_runs [part of a name]
 """
 
 import dataclasses
@@ -16,8 +16,10 @@ from benchmarks.virtual_jobs import SHARDED, TENSOR, Job, llama
 
 LIMIT = 0.2
 SEQUENCE = dataclasses.replace(TENSOR, sequence=True)
-# torchtitan's were 500 W parts. Their lower clock is not published, so it is not described.
-TORCHTITAN_H100 = ash.Hardware.named("h100", memory_bytes="96GB", memory_bandwidth=2.4e12)
+# torchtitan's were 500 W parts, whose clock is not published. The efficiency is fitted on its 70B.
+TORCHTITAN_H100 = ash.Hardware.named(
+    "h100", memory_bytes="96GB", memory_bandwidth=2.4e12, efficiency=0.51
+)
 
 
 def gpt(layers: int, dim: int, heads: int) -> LlamaSettings:
@@ -105,7 +107,7 @@ def runs() -> list[Run]:
 
 def main() -> None:
     missed = False
-    for run in runs():
+    for run in (run for run in runs() if " ".join(sys.argv[1:]) in run.name):
         seconds = run.estimate()
         error = seconds / run.seconds - 1
         verdict = "fitted" if run.is_fitted else "ok" if abs(error) <= LIMIT else "MISSED"

@@ -58,7 +58,9 @@ def test_peak_bytes_is_near_the_cpu_compilers(shape, strategies):
 
 
 def test_state_is_counted_by_kind():
-    whole, sharded = (plan({"dp": 8}, s, rows=64).memory for s in (DP, ash.FSDP("dp")))
+    whole, sharded = (
+        plan({"dp": 8}, s, rows=64, chip="tpu-v5p").memory for s in (DP, ash.FSDP("dp"))
+    )
     assert whole.parameters == WEIGHTS and whole.gathered_weights == 0
     assert whole.optimizer_state == pytest.approx(2 * WEIGHTS, abs=16)
     assert whole.gradients == pytest.approx(WEIGHTS, rel=0.15)
@@ -73,8 +75,11 @@ def test_state_that_is_not_donated_is_held_twice():
 
 
 def test_remat_trades_time_for_memory():
-    kept, redone = (plan({"dp": 8}, DP, rows=2**17, model=m) for m in (Stack, Recomputed))
+    kept, redone = (
+        plan({"dp": 8}, DP, rows=2**17, model=m, chip=None) for m in (Stack, Recomputed)
+    )
     assert redone.memory.activations < 0.75 * kept.memory.activations
+    assert redone.peak_bytes == pytest.approx(costs.memory(redone.compile()[0])["total"], rel=0.2)
     assert 1.1 < redone.step_seconds / kept.step_seconds < 1.4
 
 
