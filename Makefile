@@ -2,12 +2,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NEWEST_BIN := .venv-newest/bin
+COMPILERS_BIN := .venv-compilers/bin
+BENCHMARKS := compiler fsdp pipeline multihost strategies search published_runs
 
 # Everything here runs on simulated CPU devices, so JAX needn't look for accelerators.
 export JAX_PLATFORMS := cpu
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test test-slow test-newest notebooks lint bench
+.PHONY: demo test test-slow test-newest notebooks lint bench accelerators
 
 demo: .venv/installed
 	$(BIN)/autoshard train
@@ -33,11 +35,16 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Runs them all, and then fails if any missed a target.
 bench: .venv/installed
-	$(BIN)/python -m benchmarks.compiler
-	$(BIN)/python -m benchmarks.fsdp
-	$(BIN)/python -m benchmarks.pipeline
-	$(BIN)/python -m benchmarks.multihost
+	@status=0; for name in $(BENCHMARKS); do \
+		$(BIN)/python -m benchmarks.$$name || status=1; \
+	done; exit $$status
+
+# XLA's real GPU and TPU compilers, which take 5 GB to install and need no accelerator.
+accelerators: $(COMPILERS_BIN)/python
+	$(COMPILERS_BIN)/python -m pip install --quiet --editable '.[cuda,tpu]'
+	$(COMPILERS_BIN)/python -m benchmarks.accelerators
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -52,5 +59,5 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	@touch .venv/installed $@
 
-$(NEWEST_BIN)/python:
-	python="$$(.ci/newer-python)" && "$$python" -m venv .venv-newest
+$(NEWEST_BIN)/python $(COMPILERS_BIN)/python:
+	python="$$(.ci/newer-python)" && "$$python" -m venv $(@:/bin/python=)

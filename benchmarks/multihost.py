@@ -40,13 +40,18 @@ def _timer(step: Callable[..., Any], state: tuple[Any, ...], batch: Any) -> Call
 
 def _fsdp_worker() -> dict[str, float]:
     mesh, batch = ash.make_mesh({"dp": 8}), JOB.batch(0)
-    step = ash.parallelize(mesh, ash.FSDP("dp"), donate_argnums=(0, 1))(JOB.step)
-    index, count = step.data_shard()
-    rows = ash.local_batch({name: np.split(x, count)[index] for name, x in batch.items()})
-    state, (other_state, other) = step.init(JOB.init, rows), baseline(JOB, "fsdp8", "constrained")
-    batch = jax.device_put(batch, other.batch_sharding)  # Or each call would compare copies.
-    np.testing.assert_allclose(step(*state, rows), other(*other_state, batch), rtol=1e-4)
-    timers = {"ours": _timer(step, state, rows), "theirs": _timer(other, other_state, batch)}
+    other_state, other = baseline(JOB, "fsdp8", "constrained")
+    placed = jax.device_put(batch, other.batch_sharding)  # Or each call would compare copies.
+    first_loss = other(*other_state, placed)
+    timers = {"theirs": _timer(other, other_state, placed)}
+    for name, reshards in (("ours", True), ("kept", False)):
+        strategy = ash.FSDP("dp", reshard_after_forward=reshards)
+        step = ash.parallelize(mesh, strategy, donate_argnums=(0, 1))(JOB.step)
+        index, count = step.data_shard()
+        rows = ash.local_batch({key: np.split(x, count)[index] for key, x in batch.items()})
+        state = step.init(JOB.init, rows)
+        np.testing.assert_allclose(step(*state, rows), first_loss, rtol=1e-4)
+        timers[name] = _timer(step, state, rows)
     return interleaved(timers, 7)
 
 
@@ -88,7 +93,8 @@ def _launch(name: str, devices: int) -> dict[str, float]:
 
 def fsdp(board: Scoreboard) -> None:
     times = _launch("fsdp", devices=4)
-    board.compare("fsdp8 on 2 x 4: ms a step", times["ours"], "constrained", times["theirs"], 0.7)
+    for title, name in (("fsdp8 on 2 x 4", "ours"), ("the same, weights kept", "kept")):
+        board.compare(f"{title}: ms a step", times[name], "constrained", times["theirs"], 0.7)
 
 
 def stages(board: Scoreboard) -> None:

@@ -17,6 +17,8 @@ from autoshard.planner.timing import Timing, time_program
 
 DISPATCH_SECONDS = 1.2e-4
 """What the host takes to start one program or transfer."""
+SHARED_CORES_SLOWDOWN = 1.3
+"""Of stages that take turns on a CPU's cores: each program finds cold caches and fresh buffers."""
 
 
 def stage_memory(
@@ -98,7 +100,7 @@ def time_pipeline(
     if cores := links.hardware.cores:
         busy = sum(timing.seconds for timing in by_stage.values()) / shape.stages
         sharing = links.devices_in_node(links.sizes) / (cores * links.crowding)
-        seconds = max(alone, busy * sharing) + dispatch
+        seconds = max(alone, busy * sharing * SHARED_CORES_SLOWDOWN) + dispatch
     stretch = seconds / alone if alone else 1.0
     return (
         seconds,

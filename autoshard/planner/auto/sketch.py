@@ -16,7 +16,7 @@ from autoshard.planner.auto.structure import Structure
 from autoshard.planner.hardware import Hardware
 from autoshard.planner.kinds import Kind
 from autoshard.planner.links import Links
-from autoshard.planner.pipeline import DISPATCH_SECONDS
+from autoshard.planner.pipeline import DISPATCH_SECONDS, SHARED_CORES_SLOWDOWN
 
 _UNITS_GATHERED = 3
 """The one in use, the next, and a whole gradient."""
@@ -206,7 +206,8 @@ class Sketcher:
         if not hardware.cores:
             return max(alone, dispatch)
         sharing = links.devices_in_node(links.sizes) / (hardware.cores * links.crowding)
-        return max(alone, (model + after) / (share * stages) * sharing) + dispatch
+        busy = (model + after) / (share * stages)
+        return max(alone, busy * sharing * SHARED_CORES_SLOWDOWN) + dispatch
 
     def _bytes(self, choice: Choice, work: _Work, shards: tuple[float, float]) -> float:
         profile, count, stage = self._profile, choice.microbatches, choice.stage
