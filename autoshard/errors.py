@@ -12,6 +12,10 @@ class CouplingError(ShardingError):
     """Examples affect each other in a way that micro-batches cannot reproduce exactly."""
 
 
+class NothingFitsError(ShardingError):
+    """Every layout that `Auto` or `search` planned needs more memory than the limit."""
+
+
 def did_you_mean(given: str, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid spellings, or nothing if there are none."""
     nearest = difflib.get_close_matches(given, list(dict.fromkeys(valid)), n=3, cutoff=0.5)

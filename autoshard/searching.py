@@ -60,6 +60,11 @@ def _as_devices(given: object) -> list[Any]:
         )
     if len(set(devices)) < len(devices):
         raise ShardingError("search was given a device twice. List each once.")
+    if len({device.hardware if is_virtual(device) else None for device in devices}) > 1:
+        raise ShardingError(
+            "search was given virtual devices together with others. Pass real ones, or those of "
+            "one call of virtual_devices."
+        )
     return devices
 
 

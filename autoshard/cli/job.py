@@ -15,6 +15,7 @@ from autoshard.cli.data import Batch, load_corpus, sample_batch
 from autoshard.cli.models import ModelRecipe, choose_model
 from autoshard.config import Config
 from autoshard.config.settings import TrainingSettings
+from autoshard.planner.hardware import Hardware
 
 FINAL_LEARNING_RATE_SHARE = 0.1
 
@@ -79,13 +80,14 @@ def _optimizer(settings: TrainingSettings) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), adamw)
 
 
-def _parallel_step(config: Config) -> ParallelStep:
+def _parallel_step(config: Config, hardware: Hardware | str | None = None) -> ParallelStep:
     return parallelize(
         config.mesh,
         *config.strategies,
         donate_argnums=(0, 1),
         lowering=config.lowering,
         strict=config.strict,
+        hardware=hardware,
     )(train_step)
 
 
@@ -99,9 +101,9 @@ def _state_maker(recipe: ModelRecipe, settings: TrainingSettings) -> MakeState:
     return make_state
 
 
-def outline_job(config: Config) -> JobOutline:
+def outline_job(config: Config, hardware: Hardware | str | None = None) -> JobOutline:
     """Reads no text and no weights, and allocates nothing."""
-    step, recipe = _parallel_step(config), choose_model(config)
+    step, recipe = _parallel_step(config, hardware), choose_model(config)
     with jax.sharding.use_abstract_mesh(config.mesh.abstract_mesh):
         state = nnx.eval_shape(_state_maker(recipe, config.training))
     shape = config.training.batch_size, config.training.sequence_length

@@ -12,7 +12,7 @@ from autoshard.cli.compiled_memory import compile_for_memory
 from autoshard.cli.job import outline_job
 from autoshard.cli.terminal import show
 from autoshard.config import load_config
-from autoshard.errors import ShardingError
+from autoshard.errors import NothingFitsError, ShardingError
 from autoshard.report.plan import Plan
 
 DOES_NOT_FIT = 3  # 1 is for bad input, and 2 for a bad command line.
@@ -41,10 +41,19 @@ def add_parser(subcommands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    try:
+        return _show_plan(arguments)
+    except NothingFitsError as error:
+        show(f"autoshard: error: {error}", sys.stderr)
+        return DOES_NOT_FIT
+
+
+def _show_plan(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config)
     if arguments.html and arguments.html.resolve() == config.path.resolve():
         raise ShardingError(f"--html would overwrite the config {config.path}. Name another file.")
     search.check_options(arguments, config)
+    hardware = search.auto_of(config).hardware  # The winner of a search has no Auto to name it.
     stdout = sys.stdout
     document: dict[str, Any] = {}
 
@@ -58,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.search:
             config, ranking = search.search_config(config, arguments)
             report(f"{ranking}\n", search=search.as_records(ranking))
-        job = outline_job(config)
+        job = outline_job(config, hardware)
         plan = job.step.plan(*job.arguments)
         model = {"name": job.model.name, "parameters": job.model.parameter_count}
         report(f"{job.model.summary}\n\n{plan}", **plan.to_dict(), model=model)

@@ -49,11 +49,16 @@ def check_options(arguments: argparse.Namespace, config: Config) -> None:
         )
 
 
+def auto_of(config: Config) -> Auto:
+    """The config's own, or one with the defaults."""
+    return first_of(Auto, config.strategies) or Auto()
+
+
 def search_config(
     config: Config, arguments: argparse.Namespace
 ) -> tuple[Config, Ranking[Candidate]]:
     """The config with the best layout in place of its own. An `Auto` in it sets the limit."""
-    auto = first_of(Auto, config.strategies) or Auto()
+    auto = auto_of(config)
     limit = auto.memory_limit if arguments.memory_limit is None else arguments.memory_limit
     ranking = search(
         train_step,

@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal, NewType
+from typing import Annotated, Literal, NewType
 
-from autoshard.config.convert import SCALARS, Scalar
+from autoshard.config.convert import SCALARS, Must, Scalar
 from autoshard.config.document import Entry
 from autoshard.config.settings import Count, Positive
 from autoshard.errors import ShardingError
@@ -14,6 +14,7 @@ from autoshard.planner.sizes import parse_bytes
 Bytes = NewType("Bytes", int)
 Bandwidth = NewType("Bandwidth", int)
 Flops = NewType("Flops", int)
+Seconds = Annotated[float, Must("be 0 or more seconds", lambda seconds: seconds >= 0)]
 
 _PER_SECOND = r"\s*(/\s*s(ec)?|ps)"
 _NEEDED = ("memory", "flops", "memory_bandwidth", "link_bandwidth")
@@ -47,7 +48,10 @@ class HardwareSettings:
     network_bandwidth: Bandwidth | None = None
     node_size: Count | None = None
     torus_dims: Count | None = None
-    latency: Positive | None = None
+    latency: Seconds | None = None
+    kernel_seconds: Seconds | None = None
+    efficiency: Positive | None = None
+    cores: Positive | None = None
     platform: Literal["gpu", "tpu", "cpu"] | None = None
 
     def __post_init__(self) -> None:

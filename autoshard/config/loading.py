@@ -173,6 +173,9 @@ def _read_strategies(entry: Entry, mesh_shape: Mapping[str, int]) -> Iterator[St
         return
     classes = {kind.__name__: kind for kind in STRATEGIES}
     for item in entry.elements() if entry.is_list else [entry]:
+        if item.is_scalar and item.text.casefold() == "auto":  # It alone needs no settings.
+            yield Auto()
+            continue
         if not item.is_mapping:
             raise item.mismatch("a strategy with its settings, as in `- DataParallel: dp`")
         for name, settings in item.members().items():

@@ -88,7 +88,7 @@ def covered_leaves(pattern: str, leaves: dict[int, Leaf]) -> list[int]:
 def near_matches(pattern: str, paths: Iterable[str]) -> str:
     """A sentence on what the user may have meant by a pattern that matches nothing."""
     candidates: dict[str, None] = {}
-    for path in paths:
+    for path in filter(None, paths):  # A bare array has no path.
         parts = ["*" if "*" in pattern and part.isdigit() else part for part in path.split(".")]
         candidates |= dict.fromkeys(".".join(parts[: end + 1]) for end in range(len(parts)))
     if deeper := [path for path in candidates if names(f"**.{pattern}", path)]:

@@ -13,6 +13,7 @@ strategies: [Auto: 1GB]\r
 model: {llama: {layers: 1, dim: 512, mlp_dim: 1024, heads: 4, vocab_size: 256}}\r
 training: {learning_rate: 1e-3, sequence_length: 2048}\r
 """
+TINY = "model: {llama: {layers: 1}}\ntraining: {batch_size: 1}\n"
 
 
 @pytest.fixture
@@ -36,6 +37,20 @@ def test_the_written_winner_gives_the_same_plan(plan, job):
     assert ranking[0]["mesh"] == dict(load_config(best).mesh.shape)
     assert load_config(best).training == load_config(job).training
     assert json.loads(plan(best, "--json")[1]) == searched
+
+
+def test_the_winner_is_shown_on_the_hardware_that_auto_names(plan, job):
+    job.write_text("mesh: {dp: 1}\nstrategies: [Auto: {hardware: h100}]\n" + TINY)
+    shown = json.loads(plan(job, "--search", "--json")[1])
+    assert shown["step_seconds"] == shown["search"][0]["step_seconds"]
+
+
+@pytest.mark.parametrize("options", [[], ["--search"]])
+def test_the_exit_status_says_that_nothing_fits(plan, job, options):
+    job.write_text("hardware: {chip: h100, memory: 1kB}\nmesh: {x: 1}\nstrategies: [Auto]\n" + TINY)
+    status, _, error = plan(job, *options)
+    assert status == 3
+    assert "No layout fits" in error
 
 
 def test_refusals_lose_nothing(plan, job):

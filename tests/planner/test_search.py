@@ -129,6 +129,21 @@ def test_meshes_have_the_axes_that_annotations_name():
     assert_same(got, args[1] @ args[0].weight[...])
 
 
+def test_a_config_keeps_every_figure_of_the_hardware(tmp_path):
+    chip = ash.Hardware.named("h100", efficiency=0.1, kernel_seconds=1e-5, latency=0, cores=2)
+    devices = ash.virtual_devices(chip, 2)
+    best = ash.search(jnp.matmul, shapes(4, 8), shapes(8, 8), devices=devices, batch=0)[0]
+    (file := tmp_path / "best.yaml").write_text(best.to_yaml())
+    assert ash.load_config(file).mesh == best.mesh
+
+
+def test_a_loop_of_no_trips():
+    def forward(weight, batch):
+        return jax.lax.scan(lambda x, _: (x @ weight, None), batch, length=0)[0]
+
+    assert ash.search(forward, shapes(256, 256), shapes(8, 256), devices=jax.devices()[:2])
+
+
 @pytest.mark.parametrize("count", [1, 3, 6])
 def test_any_number_of_devices(count):
     args = normal(8, 8), normal(4, 8)
@@ -144,6 +159,7 @@ def test_any_number_of_devices(count):
         ({"devices": 8}, "list of devices"),
         ({"devices": "h100"}, "list of devices"),
         ({"devices": []}, "list of devices"),
+        ({"devices": [*ash.virtual_devices("h100", 1), *jax.devices()[:1]]}, "with others"),
         ({"memory_limit": "-1GB"}, "memory_limit"),
         ({"hardware": "h10"}, "not a known chip"),
         ({"batch": "bach"}, "matches no array"),

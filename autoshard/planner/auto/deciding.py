@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from jax.sharding import Mesh
 from rich.filesize import decimal
 
-from autoshard.errors import ShardingError
+from autoshard.errors import NothingFitsError
 from autoshard.ir.graph import Graph
 from autoshard.planner.auto.choice import Choice
 from autoshard.planner.auto.probe import CONTEXT, EXPERTS, TENSOR, Probe
@@ -70,13 +70,15 @@ def sketch_all(
     return sketches(choices)
 
 
-def nothing_fits(leanest: Trial, layout: str, limit: int, remedies: Sequence[str]) -> ShardingError:
+def nothing_fits(
+    leanest: Trial, layout: str, limit: int, remedies: Sequence[str]
+) -> NothingFitsError:
     memory = leanest.memory
     parts = sorted(vars(memory).items(), key=lambda part: -part[1])
     taken = ", ".join(f"{name.replace('_', ' ')} {decimal(size)}" for name, size in parts if size)
     if parts[0][0] == "activations":
         remedies = ["recompute activations with remat", "shrink the batch", *remedies]
-    return ShardingError(
+    return NothingFitsError(
         f"No layout fits in {decimal(limit)} a device. The least memory that would do is "
         f"{decimal(memory.total)} ({memory.total} bytes), with {layout}: {taken}. Raise "
         f"{', '.join(['memory_limit', *remedies])}, or use more devices."

@@ -65,6 +65,8 @@ class Profile:
         changes = list(self._changes(fused, set(fused.outputs)))
         self.sendings: dict[Sending, tuple[int, int]] = {}
         for sending, size, runs in probe.sendings():
+            if not runs:  # It is in a loop of no trips.
+                continue
             count, total = self.sendings.get(sending, (0, 0))
             self.sendings[sending] = count + runs, total + size * runs
             self._columns.setdefault(sending.spread, len(self._columns))
