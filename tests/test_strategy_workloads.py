@@ -1,6 +1,7 @@
 """The workloads under unnamed tensor, sequence, expert and context parallelism."""
 
 import jax
+import numpy as np
 import pytest
 
 import autoshard as ash
@@ -19,8 +20,8 @@ def test_unnamed_tensor_parallel_splits_nearly_all_of_the_state(name):
     plan = check_workload(name, ash.make_mesh({"dp": 2, "tp": 4}), DP, TP)
     state = jax.tree.leaves(workload(name).init())
     shardings = jax.tree.leaves(plan.shardings[:-1])
-    whole = sum(x.size for x, s in zip(state, shardings, strict=True) if s.is_fully_replicated)
-    assert whole < 0.04 * sum(x.size for x in state)
+    whole = sum(np.size(x) for x, s in zip(state, shardings, strict=True) if s.is_fully_replicated)
+    assert whole < 0.04 * sum(np.size(x) for x in state)
 
 
 def test_experts_travel_by_all_to_all_alone():
