@@ -52,7 +52,7 @@ def _starts_recomputing(kernel: Kernel) -> bool:
 
 
 def _with_late_weight_gradients(kernels: Sequence[Kernel]) -> list[Kernel]:
-    """Under remat, XLA:GPU follows the activations' gradients into the next block first."""
+    """Under remat, an accelerator follows the activations' gradients into the next block first."""
     on_chain: set[Value] = set()
     side = set()
     for kernel in reversed(kernels):
@@ -82,6 +82,6 @@ def _with_late_weight_gradients(kernels: Sequence[Kernel]) -> list[Kernel]:
 
 
 def in_likely_order(kernels: Sequence[Kernel], platform: str) -> list[Kernel]:
-    if platform == "gpu" and any(map(_starts_recomputing, kernels)):
+    if platform != "cpu" and any(map(_starts_recomputing, kernels)):
         kernels = _with_late_weight_gradients(kernels)
     return _with_early_collectives(kernels)

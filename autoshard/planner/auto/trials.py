@@ -13,6 +13,8 @@ from autoshard.planner.memory import Memory
 
 _DOUBT = 1.1
 """How far a sketch may be from the best time, or from the limit, and still be worth a plan."""
+_CAUTION = 0.95
+"""Each plan that doesn't fit lowers the aim by this, or near misses would use up the budget."""
 _LEAST_TRIES = 4
 _MOST_REFUSALS = 24
 
@@ -123,6 +125,8 @@ class Trials:
             if self.fitting:
                 hopeful &= seconds < self.fitting[0].seconds * _DOUBT
                 hopeful[self._outdone()] = False
+            elif (safer := hopeful & (sizes <= self._limit * _CAUTION ** len(self._done))).any():
+                hopeful = safer
             if not hopeful.any():
                 break
             self._try(int(np.where(hopeful, seconds, np.inf).argmin()))
