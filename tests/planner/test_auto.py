@@ -66,7 +66,8 @@ def least_memory(attempt):
 
 def test_trains_as_one_device_and_says_what_it_chose():
     decorator = ash.parallelize(dp2_tp4(), AUTO, donate_argnums=(0, 1))
-    step, args = check_training(decorator, SMALL, batch=regression_batch(64, 16))
+    # With few rows, splitting only the weights is as fast, and then no leaf is the batch.
+    step, args = check_training(decorator, SMALL, batch=regression_batch(1024, 16))
     plan = step.plan(*args)
     assert plan.batch == ("batch.x", "batch.y")
     assert plan.hardware == CHIP
