@@ -42,7 +42,7 @@ def _dump(document: dict[str, Any]) -> str:
 def new_config(mesh: Mesh, strategies: Sequence[Strategy]) -> str:
     """It names the hardware too if the mesh's devices are virtual."""
     device = mesh.devices.flat[0]
-    hardware = {"hardware": _hardware(device.hardware, mesh.size)} if is_virtual(device) else {}
+    hardware = {"hardware": _hardware(device.hardware, device.count)} if is_virtual(device) else {}
     return _dump(hardware | _layout(mesh, strategies))
 
 

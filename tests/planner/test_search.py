@@ -137,6 +137,14 @@ def test_a_config_keeps_every_figure_of_the_hardware(tmp_path):
     assert ash.load_config(file).mesh == best.mesh
 
 
+@pytest.mark.parametrize(("chip", "count", "used"), [("h100", 16, 12), ("tpu-v5p", 8, 6)])
+def test_a_config_for_part_of_a_topology_reads_back(tmp_path, chip, count, used):
+    devices = ash.virtual_devices(chip, count)[:used]
+    best = ash.search(jnp.matmul, shapes(12, 8), shapes(8, 8), devices=devices, batch=0)[0]
+    (file := tmp_path / "best.yaml").write_text(best.to_yaml())
+    assert ash.load_config(file).mesh == best.mesh
+
+
 def test_a_loop_of_no_trips():
     def forward(weight, batch):
         return jax.lax.scan(lambda x, _: (x @ weight, None), batch, length=0)[0]
