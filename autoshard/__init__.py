@@ -29,6 +29,8 @@ from autoshard.strategies import (
     TensorParallel,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "FSDP",
     "Auto",

@@ -44,6 +44,7 @@ class _Settings:
     strict: bool
     hardware: Hardware | None
     auto: Auto | None
+    axis_name: Names
 
 
 class ParallelStep:
@@ -55,9 +56,10 @@ class ParallelStep:
                 f"parallelize decorates a function, not a {type(function).__name__}."
             )
         functools.update_wrapper(self, function, updated=())
-        self._settings, self._source = settings, Source(function, settings.static, settings.donate)
+        self._settings = settings
+        self._source = Source(function, settings.static, settings.donate, settings.axis_name)
         self._decisions = Decisions(settings.auto) if settings.auto else None
-        self._executables: dict[Hashable, Executable] = {}
+        self._executables: dict[Hashable, Executable] = compat.ClearedWithJax()
         self._storage = Storage()
         self._agreement = functools.cache(self._make_agreement)
         self._bound: tuple[Any, ...] = ()
@@ -118,7 +120,8 @@ class ParallelStep:
             }
 
         agree_on = agreement.on_state if (agreement := self._agreement()) else None
-        return initialise(make_state, plan_step, static_among, self._settings.mesh, agree_on)
+        mesh, pmap_axes = self._settings.mesh, self._source.pmap_axes
+        return initialise(make_state, plan_step, static_among, mesh, agree_on, pmap_axes)
 
     def _make_agreement(self) -> Agreement | None:
         mesh = self._settings.mesh
@@ -224,6 +227,7 @@ def parallelize(
     lowering: str = "shard_map",
     strict: bool = False,
     hardware: Hardware | str | None = None,
+    axis_name: str | Sequence[str] | None = None,
 ) -> Callable[[Callable[..., Any]], ParallelStep]:
     """A decorator that runs a one-device step on `mesh`, with the same results.
 
@@ -236,6 +240,8 @@ def parallelize(
         lowering: "shard_map" emits each collective itself. "jit" hands the placements to XLA.
         strict: Whether a fallback is an error.
         hardware: What the plan's estimates assume, if not the mesh's own kind of device.
+        axis_name: Names that code written for `pmap` reduces over. Each is bound with size 1,
+            since the step sees the whole batch.
     """
     if not isinstance(mesh, Mesh):
         raise ShardingError(
@@ -265,5 +271,6 @@ def parallelize(
         strict,
         hardware,
         auto,
+        axis_name,
     )
     return lambda function: ParallelStep(function, settings)

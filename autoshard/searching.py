@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +31,6 @@ from autoshard.runtime.building import Builder, Numbers, Source, as_selectors
 from autoshard.strategies import Strategy
 
 _ROWS_SHOWN = 12
-_MISSING_AXIS = re.compile(r"(?:Resource axis: |names the axis ')([^\s']+)")
 
 
 @dataclass(frozen=True)
@@ -69,18 +67,13 @@ def _as_devices(given: object) -> list[Any]:
 
 
 def _trace(builder: Builder, request: Request, mesh: Mesh) -> Structure:
-    """The axes that a model's annotations name come to light only as a trace misses each."""
-    named: list[str] = []
-    while True:
-        try:
-            return Structure(builder.captured(mesh, keeps_losses=True), request)
-        except ShardingError as error:
-            if not (missing := _MISSING_AXIS.search(str(error))) or missing[1] in named:
-                raise
-        named.append(missing[1])
+    """Under a mesh that has every axis that the model's annotations name."""
+    captured = builder.captured(mesh, keeps_losses=True)
+    if named := captured.context.absent_axes:
         count, hardware = 2 ** len(named), hardware_of(mesh.devices.flat[0])
         stand_ins = [VirtualDevice(hardware, index, count) for index in range(count)]
-        mesh = make_mesh(dict.fromkeys(named, 2), stand_ins)
+        captured = builder.captured(make_mesh(dict.fromkeys(named, 2), stand_ins), True)
+    return Structure(captured, request)
 
 
 def _axis_names(structure: Structure) -> dict[str, str]:
@@ -115,6 +108,7 @@ def search(
     static_argnums: Numbers = None,
     donate_argnums: Numbers = None,
     batch: int | str | Sequence[int | str] | None = None,
+    axis_name: str | Sequence[str] | None = None,
 ) -> Ranking[Candidate]:
     """Ranks meshes and strategies for the call `fn(*args)`. Nothing is compiled or run.
 
@@ -122,7 +116,7 @@ def search(
         args: Real or abstract.
         devices: Real or virtual. Every mesh uses them all.
         memory_limit: As for `Auto`, like `hardware`.
-        static_argnums: As for `parallelize`, like the next two.
+        static_argnums: As for `parallelize`, like the next three.
 
     Returns:
         Layouts that fit, fastest first. Each has a `mesh` and `strategies` for `parallelize`.
@@ -134,7 +128,7 @@ def search(
         )
     auto, devices = Auto(memory_limit=memory_limit, hardware=hardware), _as_devices(devices)
     chip = hardware_of(devices[0]) if hardware is None else as_hardware(hardware)
-    source = Source(fn, (static_argnums, None), (donate_argnums, None))
+    source = Source(fn, (static_argnums, None), (donate_argnums, None), axis_name)
     builder = Builder(source, source.flatten(args, {}), hardware=chip)
     flat = make_mesh({"<all>": len(devices)}, devices)
     request = Request(
@@ -144,8 +138,7 @@ def search(
         spans_processes=process_count(flat) > 1,
     )
     structure = _trace(builder, request, flat)
-    is_pure = not structure.has_effects
-    space = Space(structure, request, may_loop=is_pure, may_stage=is_pure)
+    space = Space(structure, request)
     mesh_of = functools.cache(lambda shape: make_mesh(dict(shape), devices))
     nodes, limit = with_node_size(chip, flat), limit_of(auto, chip)
     contest = Contest(builder, space, nodes, limit, lambda choice: mesh_of(choice.shape))

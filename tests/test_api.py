@@ -167,7 +167,7 @@ def test_seventeen_rows_on_eight_devices(strategy):
 def test_arguments_that_are_not_arrays():
     step = ash.parallelize(dp8(), DP)(lambda mode, batch: batch)
     with pytest.raises(ash.ShardingError, match="static_argnums"):
-        step("train", X)
+        step(np.array(["train"]), X)
     with pytest.raises(ash.ShardingError, match="only a shape"):
         step(1, jax.ShapeDtypeStruct((8,), np.float32))
     with pytest.raises(ash.ShardingError, match="not hashable"):

@@ -11,8 +11,10 @@ from flax import linen
 from flax.nnx import graphlib
 
 from autoshard.capture import compat
+from autoshard.capture.freezing import freeze, is_hashable
 from autoshard.capture.local_rows import LocalRows
-from autoshard.capture.nnx_objects import FlatObjects, FlatteningCache, is_nnx
+from autoshard.capture.nnx_objects import FlatObjects, FlatteningCache
+from autoshard.capture.outline import Outline, is_opaque, is_python_value, separate
 from autoshard.errors import ShardingError, did_you_mean
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -75,8 +77,11 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Selection:
+    """Some of a step's arguments, and with `python_numbers` such leaves of all the others."""
+
     positions: frozenset[int] = frozenset()
     keywords: frozenset[str] = frozenset()
+    python_numbers: bool = False
 
     def among(self, count: int) -> set[int]:
         """The positions chosen in a call with `count` positional arguments."""
@@ -98,7 +103,7 @@ def _array_type(leaf: Any) -> ArrayType:
         of_dtype = f" of {leaf.dtype}" if isinstance(leaf, np.ndarray) else ""
         raise ShardingError(
             f"An argument holds a {type(leaf).__name__}{of_dtype}, but a step takes only arrays "
-            "of numbers. Name other arguments in static_argnums or static_argnames, and pass "
+            "of numbers. Convert it to one, or name it in static_argnums or static_argnames. Pass "
             "plain arrays in place of Refs."
         )
     return aval.shape, aval.dtype, aval.weak_type
@@ -120,16 +125,14 @@ class Arguments:
     Attributes:
         statics: The static arguments, by position or keyword.
         dynamic: `(args, kwargs)`, with None in place of the static ones.
-        outline: The structure of `dynamic`, down to its arrays and NNX objects.
-        is_object: Which of the outline's leaves are NNX objects.
+        outline: `dynamic` without its arrays and NNX objects.
         contents: The structure of `(plain leaves, values of the objects' slots)`.
         leaves: The leaves of that pair: all the call's arrays.
     """
 
     statics: tuple[tuple[int | str, Any], ...]
     dynamic: tuple[tuple[Any, ...], dict[str, Any]]
-    outline: Any
-    is_object: tuple[bool, ...]
+    outline: Outline
     objects: list[Any]
     flat_objects: FlatObjects
     contents: Any
@@ -147,27 +150,24 @@ class Arguments:
             tuple(None if i in positions else arg for i, arg in enumerate(args)),
             {name: arg for name, arg in kwargs.items() if name not in static.keywords},
         )
-        outline, is_object, plain, objects = separate(dynamic)
+        is_static = is_python_value if static.python_numbers else is_opaque
+        outline, plain, objects = separate(dynamic, is_static)
         flat = cache.flatten(objects)
         leaves, contents = jax.tree.flatten((plain, flat.values()))
         types = _array_types(leaves)
-        return cls(
-            tuple(statics), dynamic, outline, is_object, objects, flat, contents, leaves, types
-        )
+        return cls(tuple(statics), dynamic, outline, objects, flat, contents, leaves, types)
 
     def signature(self) -> tuple[Any, ...]:
         """Equal for calls that can share a compiled program."""
         for where, value in self.statics:
-            try:
-                hash(value)
-            except TypeError:
+            if not is_hashable(value):
                 raise ShardingError(
                     f"The static argument {where!r} is a {type(value).__name__}, which is not "
                     "hashable. Pass a tuple or a frozen dataclass, or make it dynamic."
-                ) from None
+                )
         statics = tuple((where, type(value), value) for where, value in self.statics)
         rules = repr(linen.get_logical_axis_rules())
-        structure = self.outline, self.is_object, self.flat_objects.structure, self.contents
+        structure = freeze(self.outline), self.flat_objects.structure, self.contents
         return statics, structure, self.types, rules, compat.trace_settings()
 
 
@@ -175,15 +175,14 @@ class Arguments:
 class Template:
     """The structure of a call's arguments, which holds none of their arrays."""
 
-    outline: Any
-    is_object: tuple[bool, ...]
+    outline: Outline
     contents: Any
     graphdef: Any
 
     @classmethod
     def of(cls, arguments: Arguments) -> "Template":
         graphdef = arguments.flat_objects.structure.graphdef
-        return cls(arguments.outline, arguments.is_object, arguments.contents, graphdef)
+        return cls(arguments.outline, arguments.contents, graphdef)
 
     def fill(
         self, leaves: Sequence[Any], **options: Any
@@ -191,30 +190,9 @@ class Template:
         """New `args` and `kwargs` that hold `leaves`, and the NNX objects among them."""
         plain, values = self.contents.unflatten(leaves)
         objects, _ = graphlib.unflatten(self.graphdef, values, **options)
-        return *combine(self.outline, self.is_object, plain, objects), objects
+        return *self.outline.fill(plain, objects), objects
 
     def shaped_like_arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         """The positional arguments, and then those by keyword, if any, as one dict."""
         args, kwargs, _ = self.fill(leaves)
         return (*args, kwargs) if kwargs else args
-
-
-def separate(tree: Any) -> tuple[Any, tuple[bool, ...], list[Any], list[Any]]:
-    """A tree's outline, which of its leaves are NNX objects, the other leaves, and those."""
-    items, outline = jax.tree.flatten(tree, is_leaf=is_nnx)
-    is_object = tuple(map(is_nnx, items))
-    plain = [item for item, flag in zip(items, is_object, strict=True) if not flag]
-    return (
-        outline,
-        is_object,
-        plain,
-        [item for item, flag in zip(items, is_object, strict=True) if flag],
-    )
-
-
-def combine(
-    outline: Any, is_object: Sequence[bool], plain: Sequence[Any], objects: Sequence[Any]
-) -> Any:
-    """The inverse of `separate`."""
-    sources = iter(plain), iter(objects)
-    return outline.unflatten([next(sources[flag]) for flag in is_object])

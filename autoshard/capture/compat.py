@@ -1,18 +1,22 @@
 """What differs between the supported versions of JAX, and what JAX keeps private."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax._src import config as private_config
-from jax._src import distributed, xla_bridge
+from jax._src import distributed, util, xla_bridge
 from jax._src.array import ArrayImpl as ArrayImpl
+from jax._src.core import ShardingTypeError as ShardingTypeError
 from jax._src.cudnn import fused_attention_stablehlo
+from jax._src.custom_partitioning_sharding_rule import str_to_sdy_sharding_rule
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax, xla_client
 from jax.extend.backend import register_backend_factory
 from jax.extend.core import get_opaque_trace_state
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
 cudnn_attention = fused_attention_stablehlo
 
@@ -30,9 +34,46 @@ def trace_settings() -> Hashable:
     return private_config.trace_context()
 
 
+class ClearedWithJax(dict[Any, Any]):
+    """A dict that `jax.clear_caches()` empties."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__  # JAX keeps its caches in a table, by weak reference.
+
+    def __init__(self) -> None:
+        util.register_cache(self, "autoshard")
+
+    def cache_clear(self) -> None:
+        self.clear()
+
+
 def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
     """The equations' holder and the constants of an open or closed jaxpr."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def callee(params: Mapping[str, Any]) -> Any:
+    """The jaxpr of a call. Its parameter's name differs between primitives and versions."""
+    return next(
+        params[key] for key in ("call_jaxpr", "fwd_jaxpr", "jaxpr", "call") if key in params
+    )
+
+
+def sharding_rule(equation: Any, mesh: Any) -> Any:
+    """A `custom_partitioning`'s parsed rule, or None. A callable one takes MLIR's types."""
+    rule = equation.params["sharding_rule"]
+    if not callable(rule):
+        return rule
+
+    def typed(variables: Any) -> list[Any]:
+        avals = [var.aval for var in variables]
+        return [ir.RankedTensorType.get(a.shape, mlir.dtype_to_ir_type(a.dtype)) for a in avals]
+
+    with mlir.make_ir_context(), ir.Location.unknown():
+        static = equation.params["static_args"]
+        rule = rule(*static, mesh, typed(equation.invars), typed(equation.outvars))
+    rule, sizes = rule if isinstance(rule, list | tuple) else (rule, {})
+    return str_to_sdy_sharding_rule(rule, **sizes) if isinstance(rule, str) else rule
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

@@ -4,6 +4,7 @@ A loop takes its constants, then its carry, then a scan's stacked inputs, and ea
 takes the same. A cond takes the branch's index, and then what every branch takes.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -13,10 +14,11 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from autoshard.capture import compat
+from autoshard.capture.context import Context
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Value
 from autoshard.ir.origin import Origin
-from autoshard.ir.placement import AxisSizes, Constraint
+from autoshard.ir.placement import Constraint
 
 Values = Sequence[Value]
 Converted = tuple[Values, tuple[Graph, ...], dict[str, Any]]
@@ -24,15 +26,14 @@ Converted = tuple[Values, tuple[Graph, ...], dict[str, Any]]
 
 
 class Builder(Protocol):
-    sizes: AxisSizes
-    manual: bool
+    context: Context
 
     def regions(
         self,
         bodies: Sequence[tuple[Any, Sequence[int]]],
         types: Values,
         origin: Origin,
-        manual: bool = False,
+        invariant: int = 0,
     ) -> tuple[Values, tuple[Graph, ...]]: ...
 
 
@@ -41,7 +42,8 @@ def _scan(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> Co
     constants, carried = compat.scan_counts(params)
     slices = [Value(value.shape[1:], value.dtype) for value in inputs[constants + carried :]]
     types = [*inputs[: constants + carried], *slices]
-    lifted, regions = builder.regions([(params["jaxpr"], range(len(types)))], types, origin)
+    body = params["jaxpr"], range(len(types))
+    lifted, regions = builder.regions([body], types, origin, constants)
     kept = {name: params[name] for name in ("length", "reverse", "unroll")}
     return (
         [*lifted, *inputs],
@@ -80,7 +82,7 @@ def _while(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> C
     else:
         tested = [*everything[: counts[0]], *everything[sum(counts) :]]
         bodies = [(condition, tested), (body, everything[counts[0] :])]
-    lifted, regions = builder.regions(bodies, inputs, origin)
+    lifted, regions = builder.regions(bodies, inputs, origin, sum(counts))
     constants, carried = len(lifted) + sum(counts), len(inputs) - sum(counts)
     return [*lifted, *inputs], regions, {"constants": constants, "carried": carried}
 
@@ -88,24 +90,20 @@ def _while(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> C
 def _cond(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> Converted:
     index, *operands = inputs
     bodies = [(branch, range(len(operands))) for branch in equation.params["branches"]]
-    lifted, regions = builder.regions(bodies, operands, origin)
-    return (
-        [index, *lifted, *operands],
-        regions,
-        {"platforms": equation.params.get("branches_platforms")},
-    )
+    lifted, regions = builder.regions(bodies, operands, origin, len(operands))
+    return [index, *lifted, *operands], regions, {}
 
 
 def _shard_map(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> Converted:
-    """The body is per-device code already, so only its edges take part in propagation."""
-    params = equation.params
+    """The body is per-device code already, at local shapes."""
+    params, context = equation.params, builder.context
     theirs = {axis: params["mesh"].shape[axis] for axis in sorted(params["newly_manual_axes"])}
-    if not theirs.items() <= builder.sizes.items():
+    if any(context.sizes.get(axis, 1) != size for axis, size in theirs.items()):
         raise ShardingError(
             f"{origin.source}: this shard_map runs over {theirs}, but the step's mesh is "
-            f"{dict(builder.sizes)}. Give it the step's mesh, or no mesh."
+            f"{context.sizes}. Give it the step's mesh, or no mesh."
         )
-    if builder.manual:
+    if origin.manual:
         raise ShardingError(
             f"{origin.source}: a parallel step cannot hold one shard_map inside another. "
             "Make the outer one manual over all the axes that either needs."
@@ -114,21 +112,23 @@ def _shard_map(builder: Builder, equation: Any, inputs: Values, origin: Origin) 
     def constraints(specs: Any, variables: Any) -> tuple[Constraint, ...]:
         pairs = ((spec, var.aval.shape) for spec, var in zip(specs, variables, strict=True))
         return tuple(
-            Constraint.from_spec(spec, len(shape), "shard_map").checked(
-                "its array", shape, builder.sizes
+            context.known(Constraint.from_spec(spec, len(shape), "shard_map"), origin).checked(
+                "its array", shape, context.sizes
             )
             for spec, shape in pairs
         )
 
     jaxpr, _ = compat.opened(params["jaxpr"])
     types = [Value(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
-    _, regions = builder.regions([(params["jaxpr"], range(len(types)))], types, origin, manual=True)
-    takes = constraints(params["in_specs"], equation.invars)
-    return (
-        inputs,
-        regions,
-        {"takes": takes, "gives": constraints(params["out_specs"], equation.outvars)},
-    )
+    body = params["jaxpr"], range(len(types))
+    inside = dataclasses.replace(origin, manual=tuple(theirs))
+    _, regions = builder.regions([body], types, inside)
+    edges = {
+        "takes": constraints(params["in_specs"], equation.invars),
+        "gives": constraints(params["out_specs"], equation.outvars),
+        "manual": inside.manual,
+    }
+    return inputs, regions, edges
 
 
 CONTROL_FLOW: dict[str, Callable[[Builder, Any, Values, Origin], Converted]] = {

@@ -11,28 +11,34 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from autoshard.capture import compat, kernels, typed_shardings
+from autoshard.capture import compat, folding, kernels, typed_shardings, unit_axes
+from autoshard.capture.context import Context
 from autoshard.capture.control_flow import CONTROL_FLOW
+from autoshard.capture.partitioned_calls import read_partitioned_call
 from autoshard.capture.scopes import read_name_stack
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
 from autoshard.ir.origin import Origin, Phase, package_folders
-from autoshard.ir.placement import AxisSizes, Constraint
+from autoshard.ir.placement import Constraint
+from autoshard.rules.callbacks import CALLBACKS
 from autoshard.rules.generators import WHOLE_STREAM
+from autoshard.rules.registry import MAKERS
 
 Values = Sequence[Value]
 
-_CALLS = {
-    "call": "call_jaxpr",
-    "closed_call": "call_jaxpr",
-    "composite": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "eval_jaxpr": "call_jaxpr",
-    "remat_opt": "fwd_jaxpr",
-    "xla_metadata_call": "jaxpr",
-}
+_CALLS = frozenset(
+    {
+        "call",
+        "closed_call",
+        "composite",
+        "custom_jvp_call",
+        "custom_vjp_call",
+        "custom_vmap_call",
+        "eval_jaxpr",
+        "remat_opt",
+        "xla_metadata_call",
+    }
+)
 _IDENTITIES = frozenset({"name", "stop_gradient", "pvary", "stage", "layout_constraint"})
 _REF_CREATORS = frozenset({"new_ref", "empty_ref", "run_state"})
 
@@ -72,13 +78,13 @@ class GraphBuilder:
     Attributes:
         lifted: By id, each array of at least `lift_bytes` that the jaxpr closes over, with the
             input that stands for it.
-        manual: Whether this is the body of a user's shard_map, which is per-device code already.
     """
 
-    def __init__(self, sizes: AxisSizes, lift_bytes: float, manual: bool = False) -> None:
-        self.sizes, self.lift_bytes, self.manual = sizes, lift_bytes, manual
+    def __init__(self, context: Context, lift_bytes: float) -> None:
+        self.context, self.lift_bytes = context, lift_bytes
         self.lifted: dict[int, tuple[Any, Value]] = {}
         self._ops: list[Op] = []
+        self._sources: dict[Value, Op | Value] = {}
         self._literals: dict[tuple[Any, bytes], Value] = {}
 
     def build(self, closed: Any, origin: Origin, keeps_losses: bool = False) -> Graph:
@@ -135,7 +141,9 @@ class GraphBuilder:
                 info.traceback is not origin.traceback or info.name_stack is not origin.name_stack
             ):
                 module, phase = read_name_stack(info.name_stack, caller.module, caller.phase)
-                origin = Origin(info.traceback, info.name_stack, module, phase, caller)
+                origin = Origin(
+                    info.traceback, info.name_stack, module, phase, caller, caller.manual
+                )
             outputs = self._equation(equation, read(equation.invars), origin)
             env.update(zip(equation.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
@@ -151,24 +159,30 @@ class GraphBuilder:
             if not aval.shape:
                 value.literal = array
                 return self._literals.setdefault((aval.dtype, array.tobytes()), value)
-        self._ops.append(Op("constant", (), (value,), {"array": array}, origin))
-        return value
+        return self._emit("constant", (), [value], origin, {"array": array})[0]
 
     def _emit(
         self, name: str, inputs: Values, like: Any, origin: Origin, params: Any, **fields: Any
     ) -> Values:
         outputs = tuple(Value(typed.shape, typed.dtype) for typed in like)
         self._ops.append(Op(name, tuple(inputs), outputs, params, origin, **fields))
+        self._sources.update(dict.fromkeys(outputs, self._ops[-1]))
         return outputs
 
     def _constrain(self, value: Value, constraint: Constraint | None, origin: Origin) -> Value:
-        if constraint is None or self.manual:
+        if constraint is None or origin.manual:
             return value
         try:
-            checked = constraint.checked("its array", value.shape, self.sizes)
+            checked = constraint.checked("its array", value.shape, self.context.sizes)
         except ShardingError as error:
             raise ShardingError(f"{origin.source}: {error}") from None
         return self._emit("constraint", [value], [value], origin, {"constraint": checked})[0]
+
+    def _annotate(self, value: Value, constraint: Constraint | None, origin: Origin) -> Value:
+        """For JAX's own annotations, which a model may have for axes that this mesh lacks."""
+        if constraint is not None and not origin.manual:
+            constraint = self.context.known(constraint, origin)
+        return self._constrain(value, constraint, origin)
 
     def _equation(self, equation: Any, inputs: Values, origin: Origin) -> Values:
         name, params = equation.primitive.name, equation.params
@@ -182,9 +196,13 @@ class GraphBuilder:
         if name in _IDENTITIES:
             return inputs
         if name in _CALLS:
-            return self._inline(params[_CALLS[name]], inputs, origin)
+            return self._inline(compat.callee(params), inputs, origin)
         if name in _SPECIAL:
             return _SPECIAL[name](self, equation, inputs, origin)
+        if name in unit_axes.COLLECTIVES:
+            params, has_axes = unit_axes.without_axes(params, self.context.unit_axes(origin.manual))
+            if not has_axes:
+                return self._alone(equation, inputs, origin)
         untyped, spec = typed_shardings.take_from(params)
         avals = [var.aval for var in equation.outvars]
         if any(type(aval) is not jax.core.ShapedArray for aval in avals):
@@ -203,7 +221,7 @@ class GraphBuilder:
             if name.startswith("random_") and not compat.splits_bits(equation)
             else None
         )
-        needs_context = facts or ("jaxpr" in params and not (effectful or self.manual))
+        needs_context = facts or ("jaxpr" in params and not (effectful or origin.manual))
         run = functools.partial(kernels.replay, equation) if needs_context else None
         outputs = self._emit(
             name,
@@ -219,7 +237,7 @@ class GraphBuilder:
         if spec is None:
             return outputs
         return [
-            self._constrain(v, typed_shardings.of_result(spec, len(v.shape)), origin)
+            self._annotate(v, typed_shardings.of_result(spec, len(v.shape)), origin)
             for v in outputs
         ]
 
@@ -240,7 +258,7 @@ class GraphBuilder:
 
     def _move(self, value: Value, target: Any, label: str, origin: Origin) -> Value:
         if isinstance(target, jax.NamedSharding):
-            value = self._constrain(
+            value = self._annotate(
                 value, Constraint.from_spec(target.spec, len(value.shape), label), origin
             )
         if (space := typed_shardings.memory_space(target, label == "device_put")) is not None:
@@ -254,7 +272,7 @@ class GraphBuilder:
 
     def _typed_reshard(self, equation: Any, inputs: Values, origin: Origin) -> Values:
         return [
-            self._constrain(inputs[0], typed_shardings.of_reshard(equation, origin.phase), origin)
+            self._annotate(inputs[0], typed_shardings.of_reshard(equation, origin.phase), origin)
         ]
 
     def _own_reshard(self, equation: Any, inputs: Values, origin: Origin) -> Values:
@@ -290,6 +308,43 @@ class GraphBuilder:
             jaxpr = jax.make_jaxpr(expansion)(*(var.aval for var in equation.invars))
         return self._inline(jaxpr, inputs, origin)
 
+    def _alone(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        """A collective whose group is one device."""
+        name = equation.primitive.name
+        if not origin.manual and (note := unit_axes.warning(name, origin)):
+            self.context.notes[note] = None
+        types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
+        jaxpr = jax.make_jaxpr(unit_axes.on_one_device(name, equation.params))(*types)
+        return self._inline(jaxpr, inputs, origin)
+
+    def _partitioned_call(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        """Where a `custom_partitioning`'s own rule falls short, that of each step inside serves."""
+        call = read_partitioned_call(equation, self.context.abstract_mesh)
+        start = len(self._ops)
+        outputs = self._inline(equation.params["call"], inputs, origin)
+        inside = Graph((), tuple(self._ops[start:]), ()).walk()
+        is_plain = all(
+            op.regions or (op.name in MAKERS and op.name not in CALLBACKS) for op in inside
+        )
+        if call is None or (is_plain and not call.is_complete):
+            return outputs
+        del self._ops[start:]
+        params = {"function": call.function, "signature": call.signature}
+        return self._emit("local_map", inputs, outputs, origin, params)
+
+    def _platform_index(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        index = folding.branch_for(self.context.platform, equation.params["platforms"])
+        return [self._constant(index, equation.outvars[0].aval, origin)]
+
+    def _cond(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+        """A branch that can never run must not decide what the others may split."""
+        taken: Any
+        if platforms := equation.params.get("branches_platforms"):
+            taken = folding.branch_for(self.context.platform, platforms)
+        elif (taken := folding.constant_value(inputs[0], self._sources)) is None:
+            return self._control(equation, inputs, origin)
+        return self._inline(equation.params["branches"][int(taken)], inputs[1:], origin)
+
     def _linear_call(self, equation: Any, inputs: Values, origin: Origin) -> Values:
         return self._inline(equation.params["callee"], inputs, origin)
 
@@ -298,18 +353,19 @@ class GraphBuilder:
         bodies: Sequence[tuple[Any, Sequence[int]]],
         types: Values,
         origin: Origin,
-        manual: bool = False,
+        invariant: int = 0,
     ) -> tuple[Values, tuple[Graph, ...]]:
         """The arrays that some bodies close over, and regions that take those and then `types`.
 
-        Each body comes with the positions in `types` that it reads.
+        Each body comes with the positions in `types` that it reads. The first `invariant` of
+        `types` are the very values that the bodies get.
         """
         built = []
         for jaxpr, read in bodies:
-            inner = GraphBuilder(
-                self.sizes, math.inf if manual else self.lift_bytes, manual or self.manual
-            )
+            inner = GraphBuilder(self.context, math.inf if origin.manual else self.lift_bytes)
             inputs = [Value(value.shape, value.dtype) for value in types]
+            inner._sources = self._sources
+            self._sources.update(zip(inputs[:invariant], types, strict=False))
             built.append((inner, inputs, inner._inline(jaxpr, [inputs[i] for i in read], origin)))
         lifted = {key: entry for inner, _, _ in built for key, entry in inner.lifted.items()}
 
@@ -337,7 +393,8 @@ class GraphBuilder:
 
 def _has_effects(equation: Any) -> bool:
     """Using a mesh axis is an effect to JAX, but not one that must be kept."""
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+    has_own = any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+    return has_own or equation.primitive.name == "rng_uniform"  # Each run draws other numbers.
 
 
 def _refs_refused(origin: Origin) -> ShardingError:
@@ -351,6 +408,9 @@ _SPECIAL: dict[str, Callable[[GraphBuilder, Any, Values, Origin], Values]] = {
     "autoshard_reshard": GraphBuilder._own_reshard,
     **dict.fromkeys(CONTROL_FLOW, GraphBuilder._control),
     "call_hi_primitive": GraphBuilder._expand,
+    "cond": GraphBuilder._cond,
+    "custom_partitioning": GraphBuilder._partitioned_call,
+    "platform_index": GraphBuilder._platform_index,
     "custom_linear_solve": GraphBuilder._linear_solve,
     "device_put": GraphBuilder._device_put,
     "jit": GraphBuilder._jit,

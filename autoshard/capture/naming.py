@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from autoshard.capture.arguments import Arguments, Parameters
 from autoshard.capture.nnx_objects import FlatObjects, is_nnx
+from autoshard.capture.outline import Outline
 from autoshard.ir.leaves import Leaf, Role
 
 Path = tuple[str, ...]
@@ -114,12 +115,6 @@ def _describe_slots(
             yield dataclasses.replace(leaf, path=leaf.path + _segments(keys)) if keys else leaf
 
 
-def _split_objects(items: Sequence[tuple[Leaf, Any]]) -> tuple[list[Leaf], list[tuple[Leaf, Any]]]:
-    return [leaf for leaf, item in items if not is_nnx(item)], [
-        pair for pair in items if is_nnx(pair[1])
-    ]
-
-
 def describe_inputs(arguments: Arguments, parameters: Parameters) -> tuple[list[Leaf], list[Leaf]]:
     """A description of each of `arguments.leaves`, and of each of `arguments.objects`."""
     args, kwargs = arguments.dynamic
@@ -129,18 +124,17 @@ def describe_inputs(arguments: Arguments, parameters: Parameters) -> tuple[list[
         items += _describe_argument(tree, Leaf(name, position, path, Role.PLAIN, len(path)))
     for name in sorted(kwargs):
         items += _describe_argument(kwargs[name], Leaf(name, None, (), Role.PLAIN))
-    plain, objects = _split_objects(items)
-    return [*plain, *_describe_slots(arguments.flat_objects, [objects])], [
-        leaf for leaf, _ in objects
-    ]
+    plain, objects = arguments.outline.sort(items)
+    slots = _describe_slots(arguments.flat_objects, [objects])
+    return [*(leaf for leaf, _ in plain), *slots], [leaf for leaf, _ in objects]
 
 
 def describe_outputs(
-    result: Any, flat: FlatObjects, passed: Sequence[tuple[Leaf, Any]]
+    result: Any, outline: Outline, flat: FlatObjects, passed: Sequence[tuple[Leaf, Any]]
 ) -> list[Leaf]:
     """The result's plain arrays, then those of `flat`. What is new has no argument name."""
-    plain, returned = _split_objects(list(_describe_items(result, Leaf("", None, (), Role.PLAIN))))
-    return [*plain, *_describe_slots(flat, [passed, returned])]
+    plain, returned = outline.sort(list(_describe_items(result, Leaf("", None, (), Role.PLAIN))))
+    return [*(leaf for leaf, _ in plain), *_describe_slots(flat, [passed, returned])]
 
 
 def with_linen_owners(leaf: Leaf, classes: Mapping[str, type]) -> Leaf:

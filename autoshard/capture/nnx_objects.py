@@ -13,6 +13,7 @@ from flax import nnx
 from flax.nnx import graphlib
 
 from autoshard.capture import abstract_arrays
+from autoshard.capture.freezing import freeze, is_hashable
 from autoshard.errors import ShardingError
 
 _MAX_REMEMBERED = 16
@@ -30,10 +31,22 @@ def is_nnx(x: Any) -> bool:
 
 
 class Structure:
-    """A graph definition that is hashed once."""
+    """A graph definition that is hashed once. Its lists, dicts and configs count as they were."""
 
     def __init__(self, graphdef: Any) -> None:
-        self.graphdef, self._hash = graphdef, hash(graphdef)
+        self.graphdef, self._key = graphdef, graphdef
+        self._mutable: list[Any] = []
+        if not is_hashable(graphdef):
+            parts = [*graphdef.nodes, *graphdef.attributes]
+            self._mutable, self._key = (
+                list(itertools.filterfalse(is_hashable, parts)),
+                freeze(parts),
+            )
+        self._hash, self._frozen = hash(self._key), freeze(self._mutable)
+
+    def is_current(self) -> bool:
+        """Whether no static attribute has been changed in place."""
+        return not self._mutable or freeze(self._mutable) == self._frozen
 
     def __hash__(self) -> int:
         return self._hash
@@ -41,9 +54,9 @@ class Structure:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Structure) or self._hash != other._hash:
             return False
-        if self.graphdef is not other.graphdef and self.graphdef != other.graphdef:
+        if self._key is not other._key and self._key != other._key:
             return False
-        self.graphdef = other.graphdef  # The next comparison of these two is by identity.
+        self._key = other._key  # The next comparison of these two is by identity.
         return True
 
 
@@ -147,7 +160,7 @@ class FlatteningCache:
         graphlib.GRAPH_CONTEXT.tmp_static_cache = None
         key = tuple((id(root), type(root)) for root in objects)
         entry = self._entries.get(key)
-        if entry is not None and entry[1].holds():
+        if entry is not None and entry[1].holds() and entry[0].structure.is_current():
             return entry[0]
         flat = FlatObjects.of(objects)
         self._entries.pop(key, None)

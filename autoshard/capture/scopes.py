@@ -125,9 +125,8 @@ def _intercept_linen(method: Callable[..., Any], args: Any, kwargs: Any, context
     return trace.call(path, path, context.method_name == "__call__", run)
 
 
-@contextlib.contextmanager
-def _methods_wrapped(classes: set[type]) -> Iterator[None]:
-    originals = [
+def _public_methods(classes: set[type]) -> list[tuple[type, str, Any]]:
+    return [
         (cls, name, member)
         for cls in {base for leaf_class in classes for base in leaf_class.__mro__}
         if issubclass(cls, nnx.Module) and cls not in _CONTAINERS
@@ -139,7 +138,12 @@ def _methods_wrapped(classes: set[type]) -> Iterator[None]:
             and not isinstance(member, staticmethod)
         )
     ]
+
+
+@contextlib.contextmanager
+def _methods_wrapped(classes: set[type]) -> Iterator[None]:
     with _patching:
+        originals = _public_methods(classes)  # Outside the lock, they could be another's wrappers.
         try:
             for cls, name, member in originals:
                 setattr(cls, name, _scoped(name, member))

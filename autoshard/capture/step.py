@@ -1,36 +1,33 @@
 """Traces a whole step: forward pass, backward pass and update."""
 
 import contextlib
+import functools
 import inspect
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from flax.nnx import graphlib
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
-from autoshard.capture import compat, cudnn
+from autoshard.capture import compat
 from autoshard.capture.abstract_arrays import mark_as_data
-from autoshard.capture.arguments import (
-    Arguments,
-    ArrayType,
-    Parameters,
-    Template,
-    combine,
-    separate,
-)
+from autoshard.capture.arguments import Arguments, Parameters, Template
 from autoshard.capture.carried import find_carried
+from autoshard.capture.context import Context
 from autoshard.capture.jaxprs import GraphBuilder
 from autoshard.capture.naming import describe_inputs, describe_outputs, with_linen_owners
-from autoshard.capture.nnx_objects import FlatObjects, rebuild
+from autoshard.capture.nnx_objects import FlatObjects, Structure, rebuild
+from autoshard.capture.outline import Outline, separate
 from autoshard.capture.scopes import SiblingsMayNeedToMatch, module_scopes, remove_tags
+from autoshard.capture.tracing import trace_on
+from autoshard.capture.unit_axes import with_axes_bound
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Value
 from autoshard.ir.leaves import Leaf, Role
-from autoshard.ir.origin import Definition, is_users_file
-from autoshard.mesh import with_auto_axes
+from autoshard.ir.origin import Definition
+from autoshard.ir.placement import Constraint, Placement
 from autoshard.strategies import UserPlacement
 
 LARGE_CONSTANT_BYTES = 16 * 1024
@@ -46,8 +43,7 @@ class Result:
         keeps_structure: Whether the step returned no NNX object and only set Variables.
     """
 
-    outline: Any
-    is_object: tuple[bool, ...]
+    outline: Outline
     contents: Any
     graphdef: Any
     keeps_structure: bool
@@ -62,13 +58,13 @@ class Result:
         )
         if is_tracing or not in_place:
             returned = rebuild(self.graphdef, values, arguments.objects)
-            return combine(self.outline, self.is_object, plain, returned)
+            return self.outline.fill(plain, returned)
         for slot, is_variable, value in slots:
             if is_variable:
                 object.__setattr__(
                     slot, "_raw_value", value
                 )  # The setter's checks cost more than the call.
-        return self.outline.unflatten(plain)
+        return self.outline.fill(plain, ())
 
 
 @dataclass(frozen=True)
@@ -81,6 +77,7 @@ class Captured:
         leaves: Describes each of the graph's inputs.
         carried: For each output that the next call takes back, its input.
         weak_outputs: Which outputs have weak dtypes.
+        context: What it was traced for, and what was noticed on the way.
     """
 
     graph: Graph
@@ -92,6 +89,7 @@ class Captured:
     result: Result
     jaxpr: Any
     definition: Definition
+    context: Context
 
     def returns_input(self, position: int, index: int) -> bool:
         """Whether an output is an input as it came, with no custom derivative in between."""
@@ -103,9 +101,9 @@ class Captured:
         count = len(inputs) - len(self.constants)
         replaced = dict(zip(map(id, self.constants), inputs[count:], strict=True))
         jaxpr, constants = compat.opened(self.jaxpr)
-        return jax.core.eval_jaxpr(
-            jaxpr, [replaced.get(id(c), c) for c in constants], *inputs[:count]
-        )
+        run = functools.partial(jax.core.eval_jaxpr, jaxpr)
+        bound = with_axes_bound(run, self.context.pmap_axes)
+        return bound([replaced.get(id(c), c) for c in constants], *inputs[:count])
 
 
 def _definition(function: Callable[..., Any]) -> Definition:
@@ -114,60 +112,12 @@ def _definition(function: Callable[..., Any]) -> Definition:
     return Definition(line=f"{code.co_filename}:{code.co_firstlineno}") if code else Definition()
 
 
-def _explained(error: Exception, mesh: Mesh) -> Exception:
-    """JAX's errors about axis names, restated with the line and the remedy."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
-    where = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
-    cause = str(error).partition("\n")[0]
-    if "unbound axis name" in cause:
-        return ShardingError(
-            f"{where}this collective (pmean, psum, axis_index or the like) is over an axis that "
-            "nothing binds. A parallel step is written for one device and sees the whole batch: "
-            "remove the collective, and any axis_name given to a layer."
-        )
-    if "not found in mesh" in cause:
-        return ShardingError(
-            f"{where}an annotation names an axis that the mesh {dict(mesh.shape)} lacks. Use one "
-            f"of its axes, add the axis to it, or map the name with logical axis rules. ({cause})"
-        )
-    if "should match the mesh passed to shard_map" in cause:
-        return ShardingError(
-            f"{where}this shard_map is over a mesh of its own. Give it the step's mesh, "
-            f"{dict(mesh.shape)}, or no mesh."
-        )
-    return error
-
-
-def _jaxpr_on(mesh: Mesh, function: Callable[..., Any], types: Sequence[ArrayType]) -> Any:
-    """Traces under the caller's mesh, else under ours: with Auto axes, unless that fails."""
-    ambient = jax.sharding.get_abstract_mesh()
-    if ambient.manual_axes:
-        raise ShardingError(
-            "A parallel step cannot run inside shard_map or pmap, since it splits the work "
-            "itself. Call it outside, or call the plain function here."
-        )
-    inputs = [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in types]
-
-    def trace(under: Mesh) -> Any:
-        with (
-            jax.sharding.use_abstract_mesh(under.abstract_mesh)
-            if ambient.empty
-            else contextlib.nullcontext(),
-            cudnn.assumed_for(mesh),
-        ):
-            return jax.make_jaxpr(function)(*inputs)
-
-    try:
-        try:
-            return trace(with_auto_axes(mesh))
-        except ValueError as error:
-            if not (ambient.empty and mesh.explicit_axes and "Auto" in str(error)):
-                raise
-            return trace(mesh)
-    except (NameError, ValueError) as error:
-        if (explained := _explained(error, mesh)) is error:
-            raise
-        raise explained from None
+def _explicit_spec(array: Any, leaf: Leaf, mesh: Mesh) -> PartitionSpec | None:
+    """How `jax.jit` would type the array, or else what its metadata says."""
+    typed = jax.typeof(array) if isinstance(array, jax.Array) else array
+    spec = getattr(getattr(typed, "sharding", None), "spec", leaf.spec)
+    named = Placement(Constraint.from_spec(spec, 0, "").dims).axes if spec else ()
+    return spec if named and set(named) <= set(mesh.explicit_axes) else None
 
 
 def capture(
@@ -179,8 +129,10 @@ def capture(
     module_outputs: tuple[tuple[str, UserPlacement], ...] = (),
     lift_bytes: int = LARGE_CONSTANT_BYTES,
     keeps_losses: bool = False,
+    pmap_axes: tuple[str, ...] = (),
 ) -> Captured:
     """Traces `function` on stand-ins for `arguments`, which it leaves untouched."""
+    arguments.outline.check_statics("An argument")
     leaves, object_leaves = describe_inputs(arguments, parameters)
     template, statics = Template.of(arguments), dict(arguments.statics)
     results: list[Result] = []
@@ -196,7 +148,8 @@ def capture(
         with module_scopes(roots, module_outputs, siblings_match) as called:
             result = function(*args, **kwargs)
         linen_classes.update(called)
-        outline, is_object, plain, returned = separate(result)
+        outline, plain, returned = separate(result)
+        outline.check_statics("The step's result")
         remove_tags((objects, tuple(returned)))
         mark_as_data((objects, tuple(returned)))
         after = FlatObjects.of(
@@ -204,14 +157,16 @@ def capture(
         )
         outputs, contents = jax.tree.flatten((plain, after.values()))
         final = after.structure.graphdef
-        keeps_structure = final == template.graphdef.with_same_outer_index()
-        described = describe_outputs(result, after, passed)
-        results.append(Result(outline, is_object, contents, final, keeps_structure, described))
+        keeps_structure = after.structure == Structure(template.graphdef.with_same_outer_index())
+        described = describe_outputs(result, outline, after, passed)
+        results.append(Result(outline, contents, final, keeps_structure, described))
         return outputs
 
+    pairs = zip(arguments.leaves, leaves, strict=True)
+    specs = [_explicit_spec(x, leaf, mesh) if mesh.explicit_axes else None for x, leaf in pairs]
     for siblings_match in (False, True):  # noqa: B007 (trace_flat reads it)
         with contextlib.suppress(SiblingsMayNeedToMatch):
-            jaxpr = _jaxpr_on(mesh, trace_flat, arguments.types)
+            jaxpr = trace_on(mesh, trace_flat, arguments.types, specs, pmap_axes)
             break
     definition, result = _definition(function), results[-1]
     if any(aval.memory_space != jax.memory.Space.Device for aval in jaxpr.out_avals):
@@ -219,12 +174,15 @@ def capture(
             f"{definition.source}: the step returns an array in host memory, and autoshard keeps "
             "state on the devices. Offload only values that the step brings back itself."
         )
-    leaves = [with_linen_owners(leaf, linen_classes) for leaf in leaves]
-    builder = GraphBuilder(dict(mesh.shape), lift_bytes)
+    context = Context(mesh, pmap_axes)
+    leaves = [context.known_metadata(with_linen_owners(leaf, linen_classes)) for leaf in leaves]
+    builder = GraphBuilder(context, lift_bytes)
     built, count = builder.build(jaxpr, definition, keeps_losses), len(result.leaves)
     graph, losses = Graph(built.inputs, built.ops, built.outputs[:count]), built.outputs[count:]
     constants = [array for array, _ in builder.lifted.values()]
     leaves += [Leaf("<closure>", None, (str(i),), Role.CLOSURE) for i in range(len(constants))]
     carried = find_carried(graph, leaves, result.leaves)
     weak = [aval.weak_type for aval in jaxpr.out_avals]
-    return Captured(graph, losses, leaves, constants, carried, weak, result, jaxpr, definition)
+    return Captured(
+        graph, losses, leaves, constants, carried, weak, result, jaxpr, definition, context
+    )

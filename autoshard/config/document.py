@@ -12,13 +12,35 @@ from autoshard.errors import ShardingError
 MERGE_TAG = "tag:yaml.org,2002:merge"
 NULL_TAG = "tag:yaml.org,2002:null"
 
+MOST_BYTES = 256 * 1024
+MOST_VALUES = 100_000
+MOST_DEPTH = 64
+"""These two count each alias as what it stands for, since a few lines can stand for billions."""
+
 # Text pasted from a web page has these, and YAML doesn't take them for spaces.
 NO_BREAK_SPACE = "\xa0"
 RETYPE_SPACES = "The file has no-break spaces (U+00A0). Replace them with ordinary ones."
 
 
+_TOO_DEEP = f"nests without end, as an alias inside its anchor does, or over {MOST_DEPTH} deep"
+
+
+class _TooLarge(Exception):
+    """Takes the place in the file, and what is wrong there."""
+
+
 class _Loader(yaml.SafeLoader):
     """PyYAML follows YAML 1.1, where `1e-3` is a string; this reads it as a number."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.depth > MOST_DEPTH:
+            raise _TooLarge(self.peek_event().start_mark, _TOO_DEEP)
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
 
 
 _Loader.add_implicit_resolver(
@@ -110,13 +132,43 @@ class Entry:
             return [element.plain() for element in self.elements()]
         try:
             return _Loader("").construct_object(self.node)
-        except (yaml.YAMLError, ValueError) as error:
+        except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
             raise self.error(f"cannot read {self.text!r}. Put it in quotes, untagged.") from error
+
+
+def _check_size(root: yaml.Node) -> None:
+    pending, count = [(root, 0)], 1
+    while pending:
+        node, depth = pending.pop()
+        children = [] if isinstance(node, yaml.ScalarNode) else node.value
+        if isinstance(node, yaml.MappingNode):
+            children = [value for _, value in children]
+        count += len(children)
+        if depth > MOST_DEPTH:
+            raise _TooLarge(node.start_mark, _TOO_DEEP)
+        if count > MOST_VALUES:
+            problem = f"has more than {MOST_VALUES:,} values once its aliases are expanded"
+            raise _TooLarge(node.start_mark, problem)
+        pending += [(child, depth + 1) for child in children]
 
 
 def read_document(file: Path) -> Entry:
     try:
-        node = yaml.compose(file.read_bytes(), _Loader)
+        with file.open("rb") as stream:
+            data = stream.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise ShardingError(
+                f"{file} is larger than a config's limit of {MOST_BYTES // 1024} KiB. Keep data "
+                "in files of its own, and name them."
+            )
+        if (node := yaml.compose(data, _Loader)) is not None:
+            _check_size(node)
+    except _TooLarge as error:
+        mark, problem = error.args
+        raise ShardingError(
+            f"{file}, line {mark.line + 1}: the config {problem}. Write it out more simply, and "
+            "keep data in files of its own."
+        ) from None
     except OSError as error:
         raise ShardingError(
             f"Cannot read the config {file}: {error.strerror}. Give the path of a YAML file."

@@ -133,12 +133,7 @@ def load_config(path: str | os.PathLike[str]) -> Config:
 
     Use it as `parallelize(config.mesh, *config.strategies)`. docs/training.md lists the keys.
     """
-    try:
-        return _read_config(read_document(Path(path)))
-    except RecursionError:
-        raise ShardingError(
-            f"{path} nests without end. Remove the alias that refers to its own anchor."
-        ) from None
+    return _read_config(read_document(Path(path)))
 
 
 def _read_config(root: Entry) -> Config:

@@ -1,6 +1,9 @@
 """The operations that change a placement, and what they send."""
 
 import enum
+from typing import Any
+
+from autoshard.ir.graph import Op
 
 
 class Move(enum.StrEnum):
@@ -16,6 +19,30 @@ class Move(enum.StrEnum):
 
 
 COLLECTIVES = frozenset(Move) - {Move.KEEP_SHARD, Move.KEEP_ON_FIRST}
+OWN_COLLECTIVES = {
+    "all_gather": Move.ALL_GATHER,
+    "all_gather_invariant": Move.ALL_GATHER,
+    "all_to_all": Move.ALL_TO_ALL,
+    "pbroadcast": Move.PERMUTE,
+    "pmax": Move.ALL_REDUCE,
+    "pmin": Move.ALL_REDUCE,
+    "ppermute": Move.PERMUTE,
+    "psum": Move.ALL_REDUCE,
+    "psum_invariant": Move.ALL_REDUCE,
+    "reduce_scatter": Move.REDUCE_SCATTER,
+}
+"""JAX's collectives, as the step's own shard_map has them."""
+
+
+def collective_kind(op: Op) -> Move | None:
+    """Of one that the partitioner wrote, or that the step's own shard_map has."""
+    return Move(op.name) if op.name in COLLECTIVES else OWN_COLLECTIVES.get(op.name)
+
+
+def named_axes(op: Op) -> tuple[Any, ...]:
+    """What a collective of either kind runs over."""
+    named = op.params.get("axes", op.params.get("axis_name", ()))
+    return tuple(named) if isinstance(named, tuple | list) else (named,)
 
 
 def ring_traffic(kind: str, result_bytes: float, devices: int) -> float:

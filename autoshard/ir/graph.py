@@ -2,9 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from autoshard.ir.origin import Origin
 
@@ -112,6 +114,39 @@ def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
 
     ops = tuple(op.rewired(replaced(op.inputs)) for op in graph.ops)
     return Graph(graph.inputs, ops, replaced(graph.outputs))
+
+
+def copied(graph: Graph) -> Graph:
+    """With values of its own, since placements are recorded by value."""
+    new: dict[Value, Value] = {}
+
+    def fresh(values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(
+            v if v.literal is not None else new.setdefault(v, Value(v.shape, v.dtype))
+            for v in values
+        )
+
+    ops = (
+        op.rewired(fresh(op.inputs), fresh(op.outputs), tuple(map(copied, op.regions)))
+        for op in graph.ops
+    )
+    return Graph(fresh(graph.inputs), tuple(ops), fresh(graph.outputs))
+
+
+def work_key(op: Op) -> Hashable | None:
+    """Equal for operations that give equal results. None for one that must not be merged."""
+    if op.effectful or op.regions or not op.outputs:
+        return None
+    inputs = tuple([v if v.literal is None else (v.dtype, v.literal.tobytes()) for v in op.inputs])
+    params = tuple([item for item in op.params.items() if item[1] is not None])
+    if op.name == "constant" and isinstance(op.params["array"], np.ndarray):
+        params = (("array", op.params["array"].tobytes()),)
+    key = op.name, inputs, params, op.facts, tuple([(v.shape, v.dtype) for v in op.outputs])
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key
 
 
 def in_running_order(graph: Graph) -> Graph:

@@ -3,12 +3,16 @@
 import enum
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from jax.sharding import PartitionSpec
 
 from autoshard.errors import did_you_mean
+
+T = TypeVar("T")
+Reading = Callable[[str], str]
 
 
 class Role(enum.Enum):
@@ -70,19 +74,40 @@ def covers(pattern: str, path: str) -> bool:
     return _expression(pattern, True).fullmatch(path + ".") is not None
 
 
+def prefixes(path: str, at_slashes: bool = False) -> list[str]:
+    """The paths of all that lies above `path`, and then itself."""
+    ends = re.finditer(r"[./]" if at_slashes else r"\.", path)
+    return [*(path[: end.start()] for end in ends), path] if path else []
+
+
+def select(pattern: str, search: Callable[[Reading], list[T]]) -> list[T]:
+    """What `search` finds when segments end at dots, or else when they also end at slashes.
+
+    Haiku joins its modules' names into one key, as in `block_1/mlp/~/linear`.
+
+    Args:
+        search: Takes the function that it must read the pattern and each path through.
+    """
+    return search(str) or search(lambda text: text.replace("/", ".")) if pattern else []
+
+
 def covered_leaves(pattern: str, leaves: dict[int, Leaf]) -> list[int]:
     """A pattern that starts with an argument's name looks there; any other, in every model."""
-    if not pattern:
-        return []
     argument = pattern.partition(".")[0]
-    by_name = [
-        i for i, leaf in leaves.items() if leaf.argument == argument and covers(pattern, leaf.name)
-    ]
-    return by_name or [
-        i
-        for i, leaf in leaves.items()
-        if any(covers(pattern, path) for path in leaf.relative_paths)
-    ]
+
+    def search(read: Reading) -> list[int]:
+        by_name = [
+            i
+            for i, leaf in leaves.items()
+            if leaf.argument == argument and covers(read(pattern), read(leaf.name))
+        ]
+        return by_name or [
+            i
+            for i, leaf in leaves.items()
+            if any(covers(read(pattern), read(path)) for path in leaf.relative_paths)
+        ]
+
+    return select(pattern, search)
 
 
 def near_matches(pattern: str, paths: Iterable[str]) -> str:
@@ -90,7 +115,7 @@ def near_matches(pattern: str, paths: Iterable[str]) -> str:
     candidates: dict[str, None] = {}
     for path in filter(None, paths):  # A bare array has no path.
         parts = ["*" if "*" in pattern and part.isdigit() else part for part in path.split(".")]
-        candidates |= dict.fromkeys(".".join(parts[: end + 1]) for end in range(len(parts)))
+        candidates |= dict.fromkeys(prefixes(".".join(parts), at_slashes=True))
     if deeper := [path for path in candidates if names(f"**.{pattern}", path)]:
         hint = f" Did you mean {' or '.join(map(repr, deeper[:3]))}?"
     else:

@@ -39,13 +39,18 @@ def is_users_file(file: str) -> bool:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Origin:
-    """The traceback is kept raw, since few operations are ever asked for their line."""
+    """The traceback is kept raw, since few operations are ever asked for their line.
+
+    Attributes:
+        manual: Inside a user's shard_map, the axes over which the code is per-device already.
+    """
 
     traceback: Any = None
     name_stack: Any = None
     module: str = ""
     phase: Phase = Phase.OUTSIDE
     caller: "Origin | None" = None
+    manual: tuple[str, ...] = ()
 
     @property
     def source(self) -> str:

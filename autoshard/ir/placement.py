@@ -1,7 +1,7 @@
 """How an array lies on a mesh."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -94,6 +94,12 @@ class Constraint:
         return cls(
             dims, closed=frozenset(d for d, free in enumerate(is_open) if not free), label=label
         )
+
+    def without(self, axes: Collection[str]) -> "Constraint":
+        """As if it had never named `axes`. The dimensions that they split are left open."""
+        dims = tuple(tuple(axis for axis in held if axis not in axes) for held in self.dims)
+        freed = {dim for dim, held in enumerate(self.dims) if held and not dims[dim]}
+        return Constraint(dims, self.replicated.difference(axes), self.closed - freed, self.label)
 
     def allows(self, axis: str, dim: int) -> bool:
         """Whether `axis` may split `dim`."""

@@ -1,30 +1,147 @@
-"""Checks what every pass may assume of a graph."""
+"""Checks what every pass may assume of a graph: definitions, shapes, dtypes and axes."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
-from autoshard.ir.graph import Graph, Value
+import jax
+
+from autoshard.ir.collectives import OWN_COLLECTIVES, Move, named_axes
+from autoshard.ir.graph import Graph, Op, Shape, Value
+from autoshard.ir.placement import AxisSizes, group_size
 from autoshard.ir.printer import format_type
 
+Type = tuple[Shape, Any]
 
-def verify(graph: Graph) -> None:
-    """Raises if a value is defined twice, or used before its definition or outside its region."""
+_IDENTITIES = ("constraint", "optimization_barrier", "device_put")
+_inferred: dict[Hashable, list[Type]] = {}
+
+
+class InvalidProgram(AssertionError):
+    """A pass has broken the program. It is autoshard's fault, and never the user's."""
+
+
+def _types(values: Iterable[Value]) -> list[Type]:
+    return [(tuple(value.shape), value.dtype) for value in values]
+
+
+def _expect(what: str, found: Sequence[Type], expected: Sequence[Type]) -> None:
+    if list(found) != list(expected):
+        has, needs = (
+            ", ".join(format_type(Value(*typed)) for typed in side) for side in (found, expected)
+        )
+        raise InvalidProgram(f"{what} are ({has}), but must be ({needs})")
+
+
+def _moved_type(op: Op, sizes: AxisSizes) -> Type:
+    (operand,), params = op.inputs, op.params
+    shape, devices = list(operand.shape), group_size(params["axes"], sizes)
+    if op.name in (Move.ALL_GATHER, Move.ALL_TO_ALL):
+        shape[params["dim"]] *= devices
+    if op.name in (Move.REDUCE_SCATTER, Move.KEEP_SHARD, Move.ALL_TO_ALL):
+        dim = params["to_dim" if op.name == Move.ALL_TO_ALL else "dim"]
+        if shape[dim] % devices:
+            raise InvalidProgram(f"{devices} devices cannot share {format_type(operand)}")
+        shape[dim] //= devices
+    return tuple(shape), operand.dtype
+
+
+def _check_axes(op: Op, sizes: AxisSizes) -> None:
+    axes = [axis for axis in named_axes(op) if isinstance(axis, str)]
+    if len(set(axes)) < len(axes) or not set(axes) <= set(sizes):
+        raise InvalidProgram(f"its axes {axes} must be distinct, and among {list(sizes)}")
+
+
+def _primitives_types(op: Op) -> list[Type]:
+    """What JAX itself infers. Repeated layers ask the same again."""
+    inputs = _types(op.inputs[:1] if op.name in ("argmax", "argmin") else op.inputs)
+
+    def infer() -> list[Type]:
+        avals = [jax.core.ShapedArray(*typed) for typed in inputs]
+        try:
+            results = op.primitive.abstract_eval(*avals, **op.params)[0]
+        except (TypeError, ValueError) as error:
+            raise InvalidProgram(f"JAX refuses its operands: {error}") from None
+        return _types(results if op.primitive.multiple_results else [results])
+
+    key = op.primitive, tuple(inputs), tuple(op.params.items())
+    try:
+        return _inferred[key]
+    except KeyError:
+        return _inferred.setdefault(key, infer())
+    except TypeError:  # A parameter is not hashable.
+        return infer()
+
+
+def _check_loop(op: Op) -> None:
+    start, carried, body = op.params["constants"], op.params["carried"], op.regions[-1]
+    operands, end = _types(op.inputs), start + carried
+    rows = [(shape[1:], dtype) for shape, dtype in operands[end:]]
+    for region in op.regions:
+        _expect("its region's inputs", _types(region.inputs), [*operands[:end], *rows])
+    _expect("its body's carried results", _types(body.outputs[:carried]), operands[start:end])
+
+    def stacked(types: Iterable[Type]) -> list[Type]:
+        return [((op.params["length"], *shape), dtype) for shape, dtype in types]
+
+    _expect("its stacked operands", operands[end:], stacked(rows))
+    results = [*operands[start:end], *stacked(_types(body.outputs[carried:]))]
+    _expect("its results", _types(op.outputs), results)
+    if op.name == "while":
+        _expect("its test's results", _types(op.regions[0].outputs), [((), jax.numpy.dtype(bool))])
+
+
+def _check_types(op: Op, sizes: AxisSizes) -> None:
+    results = _types(op.outputs)
+    if isinstance(op.name, Move):
+        _check_axes(op, sizes)
+        _expect("its results", results, [_moved_type(op, sizes)])
+    elif op.name in OWN_COLLECTIVES or op.name == "axis_index":
+        _check_axes(op, sizes)
+    elif "carried" in op.params:
+        _check_loop(op)
+    elif op.name in _IDENTITIES:
+        _expect("its results", results, _types(op.inputs))
+    elif op.regions and op.name != "shard_map":
+        operands = op.inputs[1:] if op.name == "cond" else op.inputs
+        for region in op.regions:
+            _expect("its region's inputs", _types(region.inputs), _types(operands))
+            _expect("its region's results", _types(region.outputs), results)
+    elif op.primitive is not None and op.run is None and "jaxpr" not in op.params:
+        _expect("its results", results, _primitives_types(op))
+
+
+def verify(graph: Graph, sizes: AxisSizes | None = None) -> None:
+    """Raises `InvalidProgram` unless the graph is well formed.
+
+    Each value is defined once, before its uses and in their region. Each operation has the types
+    that its operands imply; one with a `run` function is checked when it is lowered.
+
+    Args:
+        sizes: The axes that collectives may name.
+    """
     defined: set[Value] = set()
 
     def define(values: Iterable[Value], where: str) -> None:
         for value in values:
             if value in defined:
-                raise AssertionError(f"{where} defines a {format_type(value)} a second time")
+                raise InvalidProgram(f"{where} defines a {format_type(value)} a second time")
             defined.add(value)
 
     def use(values: Iterable[Value], where: str) -> None:
         for value in values:
             if value.literal is None and value not in defined:
-                raise AssertionError(f"{where} uses a {format_type(value)} that is not defined")
+                raise InvalidProgram(f"{where} uses a {format_type(value)} that is not defined")
 
     define(graph.inputs, "the graph")
     for op in graph.ops:
         use(op.inputs, op.name)
         define(op.outputs, op.name)
         for region in op.regions:
-            verify(region)
+            verify(region, sizes)
+            if not op.effectful and any(inner.effectful for inner in region.ops):
+                raise InvalidProgram(f"{op.name} holds an effect, but could be dropped")
+        try:
+            _check_types(op, sizes or {})
+        except InvalidProgram as error:
+            raise InvalidProgram(f"{op.name} from {op.origin.source}: {error}") from None
     use(graph.outputs, "the graph's result")

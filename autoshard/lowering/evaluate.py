@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from autoshard.errors import ShardingError
+from autoshard.ir.binding import bind
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.printer import format_type
@@ -39,9 +40,9 @@ class Evaluator:
             if not isinstance(results, list | tuple):
                 results = [results]
             for value, result in zip(op.outputs, results, strict=True):
-                if result.shape != value.shape:
+                if (result.shape, result.dtype) != (value.shape, value.dtype):
                     raise ShardingError(
-                        f"{op.origin.source}: on a shard, {op.name} gave shape {result.shape} "
+                        f"{op.origin.source}: on a shard, {op.name} gave {format_type(result)} "
                         f"where its rule expects {format_type(value)}. Check the signature given "
                         "to local_map or register_rule, and take sizes from the operands."
                     )
@@ -61,6 +62,8 @@ class Evaluator:
         match op.name:
             case "constant":
                 return op.params["array"]
+            case "empty_array":
+                return np.zeros(op.outputs[0].shape, op.outputs[0].dtype)
             case "optimization_barrier":
                 return lax.optimization_barrier(args)
             case "device_put":
@@ -73,7 +76,7 @@ class Evaluator:
                 return self._while(op, args)
             case "cond":
                 return self._cond(op, args)
-            case "shard_map":
+            case "shard_map" | "in_order":
                 return self(op.regions[0], *args)
             # Inside a user's shard_map, these two only track which values vary.
             case "psum_invariant":
@@ -81,7 +84,7 @@ class Evaluator:
             case "all_gather_invariant":
                 dim, tiled = op.params["all_gather_dimension"], op.params["tiled"]
                 return lax.all_gather(args[0], op.params["axis_name"], axis=dim, tiled=tiled)
-        return op.primitive.bind(*args, **op.primitive.get_bind_params(op.params))
+        return bind(op.primitive, args, op.primitive.get_bind_params(op.params))
 
     def _scan(self, op: Op, args: list[Any]) -> list[Any]:
         start, count = op.params["constants"], op.params["carried"]
@@ -115,8 +118,4 @@ class Evaluator:
 
     def _cond(self, op: Op, args: list[Any]) -> list[Any]:
         branches = [functools.partial(self, region) for region in op.regions]
-        if op.params["platforms"] is None:
-            return lax.switch(args[0], branches, *args[1:])
-        pairs = zip(op.params["platforms"], branches, strict=True)
-        by_platform = {name: branch for names, branch in pairs for name in names or ("default",)}
-        return lax.platform_dependent(*args[1:], **by_platform)
+        return lax.switch(args[0], branches, *args[1:])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 
@@ -80,19 +80,20 @@ class Annotations:
             new = both.checked(name, shape, self._sizes)
         self.constraints[index] = new
 
-    def split_batch(self, batch: Sequence[int], axes: Axes) -> None:
-        self._batch = batch
+    def split_batch(self, rows: Mapping[int, int], axes: Axes) -> None:
+        """`rows` has the dimension of the rows in each of the batch's inputs."""
+        self._batch = list(rows)
         devices = group_size(axes, self._sizes)
-        for index in batch:
+        for index, dim in rows.items():
             shape = self._values[index].shape
-            if shape[0] % devices:
+            if shape[dim] % devices:
                 raise ShardingError(
-                    f"The batch does not divide: dimension 0 of {self._leaves[index].name} has "
-                    f"{shape[0]} rows, and axis {' x '.join(map(repr, axes))} has {devices} "
-                    f"devices. Pad it to {-(-shape[0] // devices) * devices} rows and mask them "
+                    f"The batch does not divide: dimension {dim} of {self._leaves[index].name} has "
+                    f"{shape[dim]} rows, and axis {' x '.join(map(repr, axes))} has {devices} "
+                    f"devices. Pad it to {-(-shape[dim] // devices) * devices} rows and mask them "
                     "in the loss, drop the remainder, or, if this is not the batch, pass batch=."
                 )
-            self.add(index, Constraint.splitting(len(shape), 0, axes, "the batch's split"))
+            self.add(index, Constraint.splitting(len(shape), dim, axes, "the batch's split"))
 
     def split_sequences(self, strategy: ContextParallel) -> None:
         label = f"ContextParallel({strategy.axis!r})"
@@ -190,6 +191,10 @@ class Annotations:
         for index in fitting or found:
             on_leaf = label if fitting else f"{label} on {self._leaves[index].name}"
             constraint = to_constraint(placement, len(self._values[index].shape), on_leaf)
+            if index in self._batch:  # The strategies may add further axes to its rows.
+                rows = self.constraints[index].dims
+                shared = {d for d, axes in enumerate(constraint.dims) if set(axes) & set(rows[d])}
+                constraint = dataclasses.replace(constraint, closed=constraint.closed - shared)
             if constraint.closed and not any(constraint.dims):  # P() keeps a leaf out of FSDP too.
                 constraint = dataclasses.replace(constraint, replicated=frozenset(self._sizes))
             self.add(index, constraint)

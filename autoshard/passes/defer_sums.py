@@ -2,25 +2,30 @@
 
 The cotangents of q, k and v are each a partial sum over the tensor axis. Adding them first and
 reducing once sends a third of the bytes. A sum is put off only along a chain of linear nodes that
-is its only use, and only if the chain gains something: it meets another partial sum, shrinks, or
-leaves a loop.
+is its only use, and only if the chain gains something: it meets another partial sum, shrinks,
+leaves a loop, or can end in a reduce-scatter.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-
-import jax.numpy as jnp
 
 from autoshard.ir.graph import Value
 from autoshard.ir.placement import AxisSizes
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.flow import Flow, Kind, Node
 from autoshard.passes.propagate import Splits
+from autoshard.passes.scaling import scales_each_term_alike
+from autoshard.rules.manual import EDGES
 from autoshard.rules.rule import Split
 
 Deferred = Mapping[Node, Mapping[str, tuple[int, ...]]]
 """For a node and an axis, the operands that it takes as partial sums."""
+
+_ADDITIONS = ("add", "add_any")
+_PADDING = {"pad": 0, "dynamic_update_slice": 1}
+"""With the operand that each puts into a larger array."""
 
 
 def without_axis(split: Split, axis: str) -> Split:
@@ -56,13 +61,18 @@ class _AxisSums:
         if len(uses) != 1:
             return None
         node, index = uses[0]
-        if not any(index in group for group in self._linear(node)):
+        if node.is_closed_to(self._axis) or not any(index in g for g in node.rule.linear):
             return None
         result, name = node.results[0], node.op.name if node.op else ""
         joined = node.operands if name in ("concatenate", "stack") else [value]
         grows = math.prod(result.shape) > sum(math.prod(part.shape) for part in joined)
+        if name in EDGES:  # Only the array's description changes.
+            grows = False
+        is_tile = grows and node in self._tiles
         changes_dtype = result.dtype != value.dtype and name != "convert_element_type"
-        if changes_dtype or (grows and node.kind is not Kind.STACKED):
+        if changes_dtype or (grows and node.kind is not Kind.STACKED and not is_tile):
+            return None
+        if not scales_each_term_alike(self._flow, node, index):
             return None
         if self._factor(node) is None:
             return node, index
@@ -72,20 +82,34 @@ class _AxisSums:
             return None
         return node, index
 
-    def _linear(self, node: Node) -> tuple[tuple[int, ...], ...]:
-        """A sum over time can't finish inside a loop, so there each term is rounded instead.
+    @functools.cached_property
+    def _tiles(self) -> set[Node]:
+        """The nodes that pad a part of an array, where the padded parts add up to fill it.
 
-        That is the gradient of a float32 weight that a scanned layer casts to 16 bits.
+        That is the gradient of a stack that is read one `w[i]` at a time.
         """
-        is_cast = node.op is not None and node.op.name == "convert_element_type"
-        if is_cast and self._axis == TIME and node.in_region:
-            dtypes = [value.dtype for value in (*node.operands, *node.results)]
-            if all(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1 for dtype in dtypes):
-                return ((0,),)
-        return node.rule.linear
+        parts: dict[Node, dict[Node, int]] = defaultdict(dict)
+        for node in self._flow.nodes:
+            if node.op is None or node.op.name not in _PADDING or self._axis == TIME:
+                continue
+            size, total = math.prod(node.operands[_PADDING[node.op.name]].shape), node
+            while len(uses := self._flow.consumers.get(total.results[-1], [])) == 1:
+                user = uses[0][0]
+                if user.op is None or not (user.kind is Kind.CARRY or user.op.name in _ADDITIONS):
+                    break
+                size, total = size * user.op.params.get("length", 1), user
+                if user.kind is Kind.CARRY:
+                    break
+            parts[total][node] = size
+        return {
+            node
+            for total, sizes in parts.items()
+            if sum(sizes.values()) >= math.prod(total.results[0].shape)
+            for node in sizes
+        }
 
     def _group(self, node: Node, index: int) -> tuple[int, ...]:
-        return next(group for group in self._linear(node) if index in group)
+        return next(group for group in node.rule.linear if index in group)
 
     def _accumulation(self, carry: Node) -> list[tuple[Node, int]] | None:
         """The chain from a carry's input to its output, if the loop only adds to it."""
@@ -179,7 +203,23 @@ class _AxisSums:
         if self._axis == TIME and self._is_staged:
             return False  # Each stage accumulates its own part of a tied gradient.
         shrinks = math.prod(node.results[0].shape) < math.prod(node.operands[operands[0]].shape)
-        return len(operands) > 1 or shrinks or node.kind in (Kind.CARRY, Kind.STACKED)
+        if len(operands) > 1 or shrinks or node.kind in (Kind.CARRY, Kind.STACKED):
+            return True
+        return self._axis != TIME and self._allows_scatter(node, operands[0])
+
+    def _takes_split(self, node: Node, index: int) -> bool:
+        factor = self._factor(node)
+        return any(factor in factors for factors in node.rule.operands[index])
+
+    def _allows_scatter(self, node: Node, index: int) -> bool:
+        """Whether the node needs its operand whole, though all users want its result in shards."""
+        uses = self._flow.consumers.get(node.results[0], ())
+        return (
+            node.op is not None
+            and node.op.name not in _PADDING
+            and not self._takes_split(node, index)
+            and all(self._takes_split(*use) for use in uses)
+        )
 
 
 def defer_sums(

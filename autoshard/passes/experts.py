@@ -11,6 +11,7 @@ from autoshard.ir.graph import Value
 from autoshard.passes.flow import Node
 from autoshard.passes.lineage import Lineage, is_lookup, is_product, major_factor
 from autoshard.passes.propagate import Guide, Splits
+from autoshard.rules.manual import ENTER
 
 _STACK_OF_MATRICES = 3
 
@@ -20,7 +21,7 @@ def _first_uncut_dim(lineage: Lineage, weight: Value) -> int | None:
     uses = [
         visit
         for visit in lineage.visits(weight, 1, lineage.forward)
-        if visit.meets_data or (visit.node.op and visit.node.op.name == "shard_map")
+        if visit.meets_data or (visit.node.op and visit.node.op.name in ("shard_map", ENTER))
     ]
     return min((min(use.factors, default=0) for use in uses), default=None)
 

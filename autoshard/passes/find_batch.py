@@ -1,16 +1,17 @@
-"""Finds the inputs whose leading dimension is the batch."""
+"""Finds the inputs that are the batch, and the dimension of their rows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 
+from autoshard.capture.primitives import rank_needed, to_constraint
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Value
 from autoshard.ir.leaves import Leaf, Role, covered_leaves, near_matches
-
-Selectors = Sequence[int | str]
+from autoshard.passes.request import Request
+from autoshard.strategies import Place
 
 _ADVICE = "Say where it is, as in batch='inputs', batch=(1, 2) or batch='data.tokens'."
 
@@ -86,18 +87,25 @@ def likely_data(leaves: Sequence[Leaf], values: Sequence[Value], order: Sequence
     return [i for i in plain if is_labelled or counts[leaves[i].argument] < max(counts.values())]
 
 
-def find_batch(
-    leaves: Sequence[Leaf],
-    values: Sequence[Value],
-    order: Sequence[str],
-    selectors: Selectors | None,
-) -> list[int]:
-    """The batch's inputs.
+def _placed_rows(
+    leaves: Sequence[Leaf], values: Sequence[Value], batch: Sequence[int], request: Request
+) -> dict[int, int]:
+    """The dimension on which a `Place` puts a batch axis, for the inputs that it does so for."""
+    rows: dict[int, int] = {}
+    for place in (strategy for strategy in request.strategies if isinstance(strategy, Place)):
+        for pattern, placement in place.placements.items():
+            covered = covered_leaves(pattern, dict(enumerate(leaves)))
+            for index in covered if set(covered) <= set(batch) else ():
+                if (rank := len(values[index].shape)) >= rank_needed(placement):
+                    dims = enumerate(to_constraint(placement, rank, "Place").dims)
+                    split = [dim for dim, axes in dims if set(axes) & set(request.batch_axes)]
+                    rows |= {index: split[0]} if split else {}
+    return rows
 
-    Args:
-        order: The name of each argument of the call, in the order of the step's parameters.
-        selectors: Names, positions or paths, if the user gave any.
-    """
+
+def find_batch(leaves: Sequence[Leaf], values: Sequence[Value], request: Request) -> dict[int, int]:
+    """The batch's inputs, each with the dimension of its rows."""
+    order, selectors = request.arguments, request.batch
     if selectors is None:
         chosen = _guess(leaves, values, order)
     else:
@@ -110,8 +118,14 @@ def find_batch(
         chosen = [i for i in chosen if values[i].shape != (2,) or not _is_key(values[i])]
     if not chosen:
         raise ShardingError(f"Found no batch to split among the arguments {list(order)}. {_ADVICE}")
-    examples = {values[i].shape[0]: leaves[i].name for i in reversed(chosen)}
+    rows = dict.fromkeys(chosen, 0) | _placed_rows(leaves, values, chosen, request)
+    examples = {values[i].shape[rows[i]]: leaves[i].name for i in reversed(chosen)}
     if len(examples) > 1:
         lengths = ", ".join(f"{name} has {length}" for length, name in reversed(examples.items()))
         raise ShardingError(f"The batch's arrays disagree on its length: {lengths} rows. {_ADVICE}")
-    return chosen
+    return rows
+
+
+def count_rows(values: Sequence[Value], batch: Mapping[int, int]) -> int:
+    index, dim = next(iter(batch.items()))
+    return values[index].shape[dim]

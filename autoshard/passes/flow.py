@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from autoshard.ir.graph import Graph, Op, Shape, Value
 from autoshard.ir.placement import Constraint
+from autoshard.ir.time_axis import TIME
 from autoshard.rules import RuleCache
 from autoshard.rules.rule import Rule, rule_from_labels
 
@@ -40,6 +41,14 @@ class Node:
     op: Op | None = None
     constraint: Constraint | None = None
     in_region: bool = False
+
+    def is_closed_to(self, axis: str) -> bool:
+        """Whether the axis may split nothing more here: a shard_map's own, or time in a loop or
+        branch that runs once.
+        """
+        if self.op is None:
+            return False
+        return axis in self.op.origin.manual or (axis == TIME and "once" in self.op.params)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,6 +9,7 @@ from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Value
 from autoshard.ir.origin import Phase
 from autoshard.passes.flow import Flow, Kind, Node
+from autoshard.rules.manual import ENTER
 from autoshard.rules.rule import Dims
 
 _JOINS = frozenset({"concatenate", "stack", "pad"})
@@ -116,6 +117,8 @@ class Lineage:
                 meets_data = self._meets_data(node, value)
                 yield Visit(node, index, factors, meets_data)
                 if meets_data or rule.reductions:  # A norm of the weight is not the weight.
+                    continue
+                if node.op is not None and node.op.name == ENTER:  # Its spec has chosen the split.
                     continue
                 for result, held in zip(node.results, rule.results, strict=True):
                     if result not in seen:

@@ -38,13 +38,15 @@ def find_options(
     axis: str,
     order: Sequence[str],
     sizes: AxisSizes,
+    first_open: int,
 ) -> Options:
+    """The factors before `first_open` take no further axis."""
     fixed = next((factor for factor, axes in enumerate(split) if axis in axes), None)
     splits = {}
     if fixed is not None:
         splits[fixed] = split
     else:
-        for factor, axes in enumerate(split):
+        for factor, axes in enumerate(split[first_open:], first_open):
             if constraint and not constraint.allows(axis, constrained_dims(rule).index((factor,))):
                 continue
             place = sum(order.index(other) < order.index(axis) for other in axes)

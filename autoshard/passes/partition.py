@@ -4,19 +4,19 @@ Equal operations on equal operands are merged and dead ones dropped, as XLA woul
 collectives left here are those that run.
 """
 
-import contextlib
 import functools
 from collections.abc import Hashable
 from typing import Any
 
 from autoshard.ir.collectives import COLLECTIVES, Move
-from autoshard.ir.graph import Graph, Op, Value, cast, without_dead_ops
+from autoshard.ir.graph import Graph, Op, Value, cast, without_dead_ops, work_key
 from autoshard.ir.origin import Origin
 from autoshard.ir.placement import Placement
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.layout import Layout
 from autoshard.passes.reasons import Change
 from autoshard.passes.routes import Route, find_route
+from autoshard.rules.manual import EDGES
 from autoshard.rules.rule import LocalView
 
 
@@ -62,7 +62,7 @@ class _Partitioner:
         needed = tuple([layout.needed[op, i] for i in range(len(op.inputs))])
         inputs = tuple([self._operand(op, i, placement) for i, placement in enumerate(needed)])
         self._producers.update(dict.fromkeys(op.outputs, op))
-        if op.name == "constraint":
+        if op.name == "constraint" or op.name in EDGES:
             self._define(op.outputs, inputs)
             return
         made = tuple([layout.of(value) for value in op.outputs])
@@ -74,8 +74,8 @@ class _Partitioner:
         local = op.rewired(inputs, tuple(map(self._local, op.outputs, made)), regions)
         if (rule := layout.rules.get(op)) is not None and rule.local is not None:
             local.run = functools.partial(rule.local, LocalView(op, needed, made, layout.sizes))
-        params = tuple([item for item in op.params.items() if item[1] is not None])
-        outputs = self._emit(local, (op.name, inputs, params, needed, made))
+        key = work_key(local)
+        outputs = self._emit(local, None if key is None else (key, needed, made))
         self._define(op.outputs, outputs)
         if op.name == "broadcast_in_dim" and self._is_zero(inputs[0]):
             self._zeros.update(outputs)
@@ -93,11 +93,8 @@ class _Partitioner:
     def _cast(self, local: Value, dtype: Any, origin: Origin) -> Value:
         return self._emit(cast(local, dtype, origin), ("cast", local, dtype))[0]
 
-    def _emit(self, op: Op, key: Hashable) -> tuple[Value, ...]:
-        outputs = op.outputs
-        if not op.effectful and not op.regions and op.name != "constant":
-            with contextlib.suppress(TypeError):  # A parameter may not be hashable.
-                outputs = self._emitted.setdefault(key, outputs)
+    def _emit(self, op: Op, key: Hashable | None) -> tuple[Value, ...]:
+        outputs = op.outputs if key is None else self._emitted.setdefault(key, op.outputs)
         if outputs is op.outputs:
             self._ops.append(op)
         return outputs

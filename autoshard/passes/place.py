@@ -1,7 +1,7 @@
 """From annotations to a layout: propagation over the mesh and over time, then FSDP's storage."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from autoshard.ir.placement import Axes, AxisSizes, Constraint, Placement, group
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.annotate import Annotations
 from autoshard.passes.defer_sums import defer_sums, without_axis
-from autoshard.passes.find_batch import find_batch, likely_data
+from autoshard.passes.find_batch import count_rows, find_batch, likely_data
 from autoshard.passes.flow import Flow, Node, build_flow
+from autoshard.passes.frozen import is_frozen_matrix
 from autoshard.passes.fsdp.storage import Sharding, shard_state
 from autoshard.passes.layout import Layout, lay_out
 from autoshard.passes.lineage import Lineage
@@ -30,7 +31,8 @@ class Placed:
     """A layout, and which inputs are what.
 
     Attributes:
-        weights: The float arrays that are neither the batch nor optimizer state.
+        weights: The float arrays and frozen matrices that are neither the batch nor optimizer
+            state.
         annotations: The constraint that each annotated input was given. One with no label says
             where an earlier plan keeps the input.
         tensor_dims: For the axes of each `TensorParallel` with no names, the dimension that it
@@ -41,7 +43,7 @@ class Placed:
 
     layout: Layout
     sharding: Sharding | None
-    batch: Sequence[int]
+    batch: Mapping[int, int]
     weights: Sequence[int]
     settled: Sequence[int]
     notes: list[str]
@@ -64,7 +66,7 @@ def _still_fits(annotation: Constraint, kept: Placement, request: Request) -> bo
 def _kept(
     graph: Graph,
     leaves: Sequence[Leaf],
-    batch: Sequence[int],
+    batch: Collection[int],
     given: Mapping[int, Constraint],
     request: Request,
 ) -> dict[int, Constraint]:
@@ -81,12 +83,10 @@ def _kept(
 
 def _annotate(
     graph: Graph, leaves: Sequence[Leaf], flow: Flow, sizes: AxisSizes, request: Request
-) -> tuple[Spreader, list[int], dict[int, Constraint]]:
+) -> tuple[Spreader, dict[int, int], dict[int, Constraint]]:
     """The annotated step, the batch's inputs, and what earlier plans have settled."""
-    if request.has_batch:
-        data = batch = find_batch(leaves, graph.inputs, request.arguments, request.batch)
-    else:
-        data, batch = likely_data(leaves, graph.inputs, request.arguments), []
+    batch = find_batch(leaves, graph.inputs, request) if request.has_batch else {}
+    data = batch or likely_data(leaves, graph.inputs, request.arguments)
     lineage = Lineage(flow, (graph.inputs[index] for index in data))
     annotations = Annotations(lineage, leaves, graph.inputs, sizes)
     annotations.split_batch(batch, request.batch_axes)
@@ -112,18 +112,18 @@ def _with_time(axes: Axes, request: Request) -> Axes:
 
 
 def _over_time(
-    constraint: Constraint, leaf: Leaf, rows: int, count: int, sizes: AxisSizes, request: Request
+    constraint: Constraint, leaf: Leaf, dim: int, rows: int, sizes: AxisSizes, request: Request
 ) -> Constraint:
     """Each device cuts its own rows, so micro-batches move no data."""
-    devices = group_size(constraint.dims[0], sizes)
+    devices, count = group_size(constraint.dims[dim], sizes), sizes[TIME]
     if rows % (devices * count):
         raise ShardingError(
             f"The batch does not divide: {leaf.name} has {rows} rows, {rows // devices} for each "
             f"device, which do not make {count} micro-batches. Use a number that divides "
             f"{rows // devices}, or a batch that is a multiple of {devices * count}."
         )
-    dims = (_with_time(constraint.dims[0], request), *constraint.dims[1:])
-    return dataclasses.replace(constraint, dims=dims)
+    timed = Placement(constraint.dims).with_dim(dim, _with_time(constraint.dims[dim], request))
+    return dataclasses.replace(constraint, dims=timed.dims)
 
 
 def _make_pieces_alike(
@@ -154,13 +154,10 @@ def place(
     batch_axes, fsdp, is_staged = request.batch_axes, request.fsdp, request.pipeline is not None
     has_time = is_staged or microbatches > 1
     if has_time:
-        given |= {
-            i: _over_time(
-                given[i], leaves[i], graph.inputs[i].shape[0], microbatches, sizes, request
-            )
-            for i in batch
-        }
         batch_axes, sizes = _with_time(batch_axes, request), {**sizes, TIME: microbatches}
+        rows = count_rows(graph.inputs, batch)
+        for index, dim in batch.items():
+            given[index] = _over_time(given[index], leaves[index], dim, rows, sizes, request)
     constraints = with_inner_constraints(flow, {flow.nodes[i]: c for i, c in given.items()})
     splits = spreader.spread(constraints, batch, batch_axes, sizes)
     sharding = None
@@ -204,6 +201,7 @@ def place(
         i
         for i in others
         if leaves[i].role is Role.PARAMETER
+        or is_frozen_matrix(leaves[i], flow.nodes[i])
         or (
             leaves[i].role is not Role.OPTIMIZER
             and graph.inputs[i].shape

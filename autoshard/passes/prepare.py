@@ -1,21 +1,31 @@
 """Rewrites that change no result but give propagation more freedom."""
 
+import numpy as np
+
 from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
 
 _EXTREMES = {"argmax": "reduce_max", "argmin": "reduce_min"}
+
+
+def _is_empty(value: Value) -> bool:
+    return 0 in value.shape and isinstance(value.dtype, np.dtype)
 
 
 def prepare(graph: Graph) -> Graph:
     """Copies constants for each use, and gives arg-reductions their extreme value.
 
     One `zeros` or `iota` may serve arrays that are placed differently, and must not link them.
-    The partitioner merges the copies that end up alike.
+    The partitioner merges the copies that end up alike. An empty array is a constant too,
+    wherever it came from.
     """
     ops: list[Op] = []
     generators: dict[Value, Op] = {}
     used: set[Value] = set()
 
     def own_copy(value: Value) -> Value:
+        if _is_empty(value):
+            ops.append(Op("empty_array", (), (Value(value.shape, value.dtype),)))
+            return ops[-1].outputs[0]
         generator = generators.get(value)
         if generator is None or value not in used:
             used.add(value)
@@ -25,7 +35,7 @@ def prepare(graph: Graph) -> Graph:
         return copy
 
     for op in graph.ops:
-        if op.regions or any(value in generators for value in op.inputs):
+        if op.regions or any(value in generators or _is_empty(value) for value in op.inputs):
             regions = op.regions if op.name == "shard_map" else tuple(map(prepare, op.regions))
             op = op.rewired(tuple(map(own_copy, op.inputs)), regions=regions)
         if op.name in _EXTREMES:

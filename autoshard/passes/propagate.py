@@ -11,11 +11,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autoshard.ir.graph import Value
+from autoshard.ir.origin import Phase
 from autoshard.ir.placement import AxisSizes, Constraint
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.flow import Flow, Kind, Node
 from autoshard.passes.noise import noise_batches
 from autoshard.passes.options import Options, constrained_dims, find_options
+from autoshard.rules.manual import EDGES, LEAVE, edge_split
 from autoshard.rules.rule import Rule, Split
 
 Splits = dict[Node, Split]
@@ -45,11 +47,27 @@ class Guide:
 
 def initial_splits(flow: Flow, constraints: Constraints) -> Splits:
     splits: Splits = {node: ((),) * len(node.rule.sizes) for node in flow.nodes}
+    for node in flow.nodes:
+        if node.op is not None and node.op.name in EDGES:
+            splits[node] = edge_split(node.op, node.rule)
     for node, constraint in constraints.items():
         pairs = zip(constrained_dims(node.rule), constraint.dims, strict=True)
         fixed = {factors[0]: axes for factors, axes in pairs if factors}
         splits[node] = tuple(fixed.get(factor, ()) for factor in range(len(node.rule.sizes)))
     return splits
+
+
+def _first_open_factor(node: Node, axis: str) -> int:
+    if node.is_closed_to(axis):
+        return len(node.rule.sizes)
+    is_edge = node.op is not None and node.op.name in EDGES
+    return sum(map(bool, node.op.params["dims"])) if node.op and is_edge else 0
+
+
+def _leaves_shard_map(node: Node) -> bool:
+    """Its rows may be the batch's, though nothing inside was split."""
+    is_exit = node.op is not None and node.op.name in (LEAVE, "shard_map") and bool(node.results)
+    return is_exit and node.op is not None and node.op.origin.phase is not Phase.BACKWARD
 
 
 class AxisPropagation:
@@ -68,14 +86,15 @@ class AxisPropagation:
         order: Sequence[str],
         sizes: AxisSizes,
     ) -> None:
-        self._splits, self._devices = splits, sizes[axis]
+        self._splits, self._axis, self._devices = splits, axis, sizes[axis]
         self._options: dict[Node, Options] = {}
-        cache: dict[tuple[Rule, Split, Constraint | None], Options] = {}
+        cache: dict[tuple[Rule, Split, Constraint | None, int], Options] = {}
         for node in flow.nodes:
             if any(value.shape for value in node.operands or node.results) or node.rule.sizes:
-                key = node.rule, splits[node], constraints.get(node)
+                first = _first_open_factor(node, axis)
+                key = node.rule, splits[node], constraints.get(node), first
                 if key not in cache:
-                    cache[key] = find_options(*key, axis, order, sizes)
+                    cache[key] = find_options(*key[:3], axis, order, sizes, first)
                 self._options[node] = cache[key]
         self._open = list(self._options)
         self._decided: set[Node] = set()
@@ -103,6 +122,8 @@ class AxisPropagation:
         """Goes first, so that weights stored on this axis come to the examples, not the reverse."""
         self._follows_batch = True
         self._spread([node for node in batch if node in self._options])
+        if exits := list(filter(_leaves_shard_map, self._open)):
+            self._spread(exits)
         for node in noise:
             if node not in self._decided:
                 self._decide(node, self._options[node].result_factors[0][0])
@@ -118,6 +139,9 @@ class AxisPropagation:
         for node in whole:
             if node in self._options and self._options[node].fixed is None:
                 self._decide(node, None)
+                # A loop's gradient is a sum still, which can be scattered as any other.
+                if node.kind is Kind.CARRY and node.op and node.op.origin.phase is Phase.BACKWARD:
+                    self._partial.append(node.results[-1])
         self._spread(self._open)
 
     def _spread(self, seeds: Sequence[Node]) -> None:
@@ -180,7 +204,7 @@ class AxisPropagation:
             self._decide(node, min(candidates, key=lambda f: self._traffic(node, f, arriving)))
         elif candidates:
             self._decide(node, candidates[0])
-        elif self._follows_batch and node.kind is not Kind.LINK:
+        elif self._follows_batch and not (node.kind is Kind.LINK or node.is_closed_to(self._axis)):
             self._regain_batch(node, arriving[0][1])
         else:
             self._decide(node, None)
@@ -291,20 +315,24 @@ def axis_order(constraints: Constraints, batch_axes: Sequence[str], sizes: AxisS
 def propagate(
     flow: Flow,
     constraints: Constraints,
-    batch: Collection[Node],
+    batch: Mapping[Node, int],
     batch_axes: Sequence[str],
     sizes: AxisSizes,
     storage_axes: Collection[str] = (),
     guides: Mapping[str, Guide] | None = None,
     skipped: Collection[str] = (),
 ) -> Splits:
-    """Each node's split. Batch axes go first; on `storage_axes`, only the batch spreads."""
+    """Each node's split. Batch axes go first; on `storage_axes`, only the batch spreads.
+
+    Args:
+        batch: Its inputs, each with the dimension of its rows.
+    """
     splits = initial_splits(flow, constraints)
     order = axis_order(constraints, batch_axes, sizes)
-    noise = noise_batches(flow, next(iter(batch)).results[0].shape[0]) if batch else []
-    named = {
-        axis for constraint in constraints.values() for axes in constraint.dims for axis in axes
-    }
+    rows = [node.results[0].shape[dim] for node, dim in batch.items()]
+    noise = noise_batches(flow, rows[0]) if rows else []
+    named = {axis for split in splits.values() for axes in split for axis in axes}
+    named.update(axis for c in constraints.values() for axes in c.dims for axis in axes)
     for axis in sorted(named - {*skipped}, key=lambda a: (a not in batch_axes, order.index(a))):
         # An annotation speaks of the mesh, not of time. Only a shard_map's shapes are fixed.
         limits = {n: c for n, c in constraints.items() if axis != TIME or (n.op and n.op.regions)}

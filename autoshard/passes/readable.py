@@ -23,6 +23,6 @@ def without_carried_batch(captured: Captured, request: Request) -> Captured:
     """A result that is shaped like the batch would otherwise pass for state, and stay split."""
     if not (request.spans_processes and request.has_batch):
         return captured
-    batch = find_batch(captured.leaves, captured.graph.inputs, request.arguments, request.batch)
+    batch = find_batch(captured.leaves, captured.graph.inputs, request)
     carried = {position: i for position, i in captured.carried.items() if i not in batch}
     return dataclasses.replace(captured, carried=carried)

@@ -8,7 +8,6 @@ from jax.sharding import Mesh
 from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.placement import Axes, AxisSizes, Placement
-from autoshard.passes.find_batch import Selectors
 from autoshard.strategies import (
     FSDP,
     ContextParallel,
@@ -40,6 +39,7 @@ class Request:
 
     Attributes:
         arguments: The names of the call's arguments, in order.
+        batch: Names, positions or paths of the batch, if the user gave any.
         stored: Where an earlier plan keeps an input. It stays there unless it is annotated.
         stage_of: The stage that an earlier plan keeps an input on.
         inherited: The strategies of the step named by `like=`, for the inputs that they match.
@@ -47,7 +47,7 @@ class Request:
 
     strategies: Sequence[Strategy]
     arguments: Sequence[str]
-    batch: Selectors | None
+    batch: Sequence[int | str] | None
     stored: Callable[[Leaf, Shape], Placement | None] = lambda leaf, shape: None
     stage_of: Callable[[Leaf], int | None] = lambda leaf: None
     inherited: Sequence[Strategy] = ()

@@ -69,12 +69,12 @@ class Spreader:
         return guides
 
     def spread(
-        self, constraints: Constraints, batch: Sequence[int], batch_axes: Axes, sizes: AxisSizes
+        self, constraints: Constraints, batch: Mapping[int, int], batch_axes: Axes, sizes: AxisSizes
     ) -> Splits:
         request, flow = self.request, self.lineage.flow
         storage, guides = request.fsdp.axes if request.fsdp else (), self._guides(sizes)
         context = _with_several_devices(request.context_axes, sizes)
-        rows = [flow.nodes[index] for index in batch]
+        rows = {flow.nodes[index]: dim for index, dim in batch.items()}
         splits = propagate(flow, constraints, rows, batch_axes, sizes, storage, guides, context)
         order = [*(a for a in axis_order(constraints, batch_axes, sizes) if a not in context)]
         order += context
@@ -115,16 +115,17 @@ class Spreader:
         experts = self.annotations.experts
         weights = {value: dim for axis in experts for value, dim in self._experts(axis).items()}
         on_weights = work_on_weights(self.lineage, weights) if weights else ()
-        return {
-            node
-            for node in self.lineage.flow.nodes
-            if node.kind is Kind.OP
-            and any(
-                axis in data_axes and not (axis in experts and node in on_weights)
-                for axes in splits[node]
-                for axis in axes
-            )
-        }
+
+        def is_per_example(node: Node) -> bool:
+            axes = [axis for held in splits[node] for axis in held]
+            if node.op and node.op.origin.manual:
+                if self.lineage.from_data.isdisjoint(node.operands):
+                    return False
+                axes += node.op.origin.manual
+            return any(a in data_axes and not (a in experts and node in on_weights) for a in axes)
+
+        nodes = self.lineage.flow.nodes
+        return {node for node in nodes if node.kind is Kind.OP and is_per_example(node)}
 
 
 def _with_several_devices(axes: Axes, sizes: AxisSizes) -> Axes:

@@ -58,6 +58,8 @@ class Strands:
     def _can_split(self, node: Node, factor: int | None) -> bool:
         if factor is None or node.rule.sizes[factor] % self._devices:
             return False
+        if node.is_closed_to(self._axis):
+            return False
         dim = dim_of(constrained_dims(node.rule), factor) if node.constraint else None
         return dim is None or node.constraint is None or node.constraint.allows(self._axis, dim)
 

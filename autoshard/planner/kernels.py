@@ -8,23 +8,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from autoshard.ir.collectives import COLLECTIVES, Move
+from autoshard.ir.collectives import Move, collective_kind
 from autoshard.ir.flops import ATTENTION, PRODUCTS
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.loops import trip_count
 from autoshard.planner.order import in_likely_order
 
-_OWN_COLLECTIVES = {
-    "all_gather": Move.ALL_GATHER,
-    "all_gather_invariant": Move.ALL_GATHER,
-    "all_to_all": Move.ALL_TO_ALL,
-    "pmax": Move.ALL_REDUCE,
-    "pmin": Move.ALL_REDUCE,
-    "ppermute": Move.PERMUTE,
-    "psum": Move.ALL_REDUCE,
-    "psum_invariant": Move.ALL_REDUCE,
-    "reduce_scatter": Move.REDUCE_SCATTER,
-}
 _BARRIER = "optimization_barrier"
 _OPAQUE = frozenset({"sort", "top_k", "fft", "pallas_call", "ffi_call", "local_map", *ATTENTION})
 _RESHAPES = frozenset({"reshape", "squeeze", "transpose", "broadcast_in_dim", "name", "copy"})
@@ -33,11 +22,6 @@ _MOST_OPERANDS = 16
 
 Reads = dict[Value, int]
 """Stored arrays, and how many bytes of each are read."""
-
-
-def collective_kind(op: Op) -> Move | None:
-    """Of one that the partitioner wrote, or that the step's own shard_map has."""
-    return Move(op.name) if op.name in COLLECTIVES else _OWN_COLLECTIVES.get(op.name)
 
 
 def updates_in_place(op: Op) -> bool:

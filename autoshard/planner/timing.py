@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from autoshard.ir.collectives import Move
+from autoshard.ir.collectives import Move, named_axes
 from autoshard.ir.flops import ATTENTION, PRODUCTS, flops
 from autoshard.ir.graph import Op, Value
 from autoshard.planner.hardware import Hardware
@@ -98,8 +98,7 @@ def _kernel_seconds(kernel: Kernel, work: int, hardware: Hardware) -> float:
 
 
 def _axes(op: Op, links: Links) -> tuple[str, ...]:
-    named = op.params.get("axes", op.params.get("axis_name", ()))
-    return tuple(a for a in ([named] if isinstance(named, str) else named) if a in links.sizes)
+    return tuple(axis for axis in named_axes(op) if axis in links.sizes)
 
 
 def _wire_bytes(kernel: Kernel, platform: str) -> int:

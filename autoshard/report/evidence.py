@@ -82,8 +82,8 @@ class Evidence:
     def rows_at_a_time(self) -> int:
         """On one device, in one micro-batch."""
         layout, whole = self.partitioned.layout, self.partitioned.whole
-        batch = (whole.inputs[index] for index in self.partitioned.batch)
-        rows = next((layout.of(v).local_shape(v.shape, layout.sizes)[0] for v in batch), 0)
+        batch = ((whole.inputs[index], dim) for index, dim in self.partitioned.batch.items())
+        rows = next((layout.of(v).local_shape(v.shape, layout.sizes)[d] for v, d in batch), 0)
         return rows // layout.sizes.get(TIME, 1)
 
     @functools.cached_property
@@ -91,6 +91,6 @@ class Evidence:
         """Those along which the devices all do the same work."""
         placements = set(self.partitioned.layout.made.values())
         used = {*self.stage_axes, *(axis for placement in placements for axis in placement.axes)}
-        is_manual = any(op.name == "shard_map" for op in self.partitioned.whole.walk())
+        is_manual = any(op.origin.manual for op in self.partitioned.whole.walk())
         sizes = self.mesh.shape.items()
         return () if is_manual else tuple(a for a, size in sizes if size > 1 and a not in used)

@@ -35,7 +35,7 @@ class Plan:
     Attributes:
         placements: Each input leaf's sharding, by argument name and path. Large arrays that the
             step closes over are listed as `<closure>.0` and so on.
-        batch: The names of the leaves whose leading dimension is the batch.
+        batch: The names of the leaves that are split as the batch.
         collectives: In program order.
         notes: What autoshard decided or could not do, such as a leaf that FSDP left whole.
     """

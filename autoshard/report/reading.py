@@ -46,7 +46,7 @@ def read_plan(
         tuple(leaves[index].name for index in partitioned.batch),
         collectives,
         fallbacks,
-        tuple(partitioned.notes),
+        (*partitioned.notes, *captured.context.all_notes()),
         pipeline,
         _evidence=Evidence(
             captured,

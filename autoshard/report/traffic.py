@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from autoshard.ir.collectives import Move, ring_traffic
+from autoshard.ir.collectives import Move, collective_kind, named_axes, ring_traffic
 from autoshard.ir.graph import Graph, Op
 from autoshard.ir.loops import trip_count
 from autoshard.ir.placement import Axes, AxisSizes, group_size
 from autoshard.passes.compile import Partitioned
 from autoshard.passes.reasons import Change
-from autoshard.planner.kernels import collective_kind
 from autoshard.report.wording import on_mesh
 
 
@@ -93,8 +92,7 @@ def _wire_bytes(op: Op, kind: Move, platform: str) -> int:
 
 
 def _axes(op: Op, sizes: AxisSizes) -> Axes:
-    named = op.params.get("axes", op.params.get("axis_name"))
-    return tuple(axis for axis in ([named] if isinstance(named, str) else named) if axis in sizes)
+    return tuple(axis for axis in named_axes(op) if axis in sizes)
 
 
 def read_traffic(
@@ -132,7 +130,7 @@ def read_traffic(
     on_one_device = group_size(layout.sizes, layout.sizes) == 1
     for op, rule in layout.rules.items():
         arrays = [value for value in (*op.inputs, *op.outputs) if value.shape]
-        if rule.fallback and arrays and not on_one_device:
+        if rule.fallback and arrays and not (on_one_device or op.origin.manual):
             size = sum(value.nbytes for value in arrays)
             fallbacks.append(
                 Fallback(

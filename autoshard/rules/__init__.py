@@ -9,6 +9,7 @@ from autoshard.rules import (  # noqa: F401
     gather_scatter,
     generators,
     linalg,
+    manual,
     ragged,
     reduction,
     shape,

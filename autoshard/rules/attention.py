@@ -8,7 +8,7 @@ splitting what a bias is broadcast along leaves the bias's.
 import math
 from collections.abc import Hashable
 
-from autoshard.ir.graph import Op, Shape
+from autoshard.ir.graph import Op
 from autoshard.rules.registry import falling_back, rule_for
 from autoshard.rules.rule import Labels, Rule, rule_from_labels
 
@@ -31,16 +31,11 @@ def _why_whole(op: Op) -> str | None:
     return None
 
 
-def _present(shape: Shape) -> Shape:
-    """JAX passes an empty array for an absent operand, which must not stop the others splitting."""
-    return (1,) if shape == (0,) else shape
-
-
 @rule_for(FORWARD, BACKWARD)
 def _fused_attention(op: Op) -> Rule:
     if reason := _why_whole(op):
         return falling_back(op, f"{reason}; use local_map")
-    shapes = [_present(value.shape) for value in op.inputs]
+    shapes = [value.shape for value in op.inputs]
     head_dim = 1 if op.params["layout"] == _HEADS_FIRST else 2
     rows, heads, kv_heads = shapes[0][0], shapes[0][head_dim], shapes[1][head_dim]
 
@@ -61,7 +56,7 @@ def _fused_attention(op: Op) -> Rule:
         results = [query, key, key, bias]
         summed = dict.fromkeys((_ROWS, _KV_HEADS, _GROUP), "sum")
     return rule_from_labels(
-        (shapes, [value.shape for value in op.outputs]),
+        op,
         operands,
         results[: len(op.outputs)],
         reduce=summed,

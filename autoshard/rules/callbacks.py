@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import io_callback
@@ -12,6 +13,14 @@ from autoshard.rules.registry import rule_for
 from autoshard.rules.rule import LocalView, Rule, over_leading
 
 _DEBUGGING = ("debug_print", "debug_callback")
+CALLBACKS = (*_DEBUGGING, "pure_callback", "io_callback")
+
+
+def is_ordered(op: Op) -> bool:
+    """Whether it is, or holds, an effect that must keep its place among others."""
+    if op.regions:
+        return any(is_ordered(inner) for region in op.regions for inner in region.ops)
+    return bool(op.params.get("ordered")) or "Ordered" in str(op.params.get("effect"))
 
 
 def call_host(op: Op, *args: Any) -> Any:
@@ -19,9 +28,7 @@ def call_host(op: Op, *args: Any) -> Any:
     params = dict(op.params)
     if "sharding" in params:
         params["sharding"] = None
-    if op.name not in _DEBUGGING or not (
-        params.get("ordered") or "Ordered" in str(params.get("effect"))
-    ):
+    if op.name not in _DEBUGGING or not is_ordered(op):
         return op.primitive.bind(*args, **params)
 
     def on_host(*arrays: Any) -> None:
@@ -35,11 +42,12 @@ def _on_first_device(view: LocalView, *args: Any) -> Any:
     """The other devices give zeros, so that a sum hands the result to all of them."""
     return lax.cond(
         lax.axis_index(tuple(axis for axis in view.sizes if axis != TIME)) == 0,
-        lambda: list(call_host(view.op, *args)),
+        lambda: jax.tree.leaves(call_host(view.op, *args)),
         lambda: [jnp.zeros(value.shape, value.dtype) for value in view.op.outputs],
     )
 
 
-@rule_for(*_DEBUGGING, "pure_callback", "io_callback")
+@rule_for(*CALLBACKS, "rng_uniform")
 def _callback(op: Op) -> Rule:
+    """`lax.rng_uniform` has no key, so each device would draw numbers of its own."""
     return over_leading(op, 0, local=_on_first_device, runs_once=True)

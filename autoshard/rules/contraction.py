@@ -1,5 +1,6 @@
 """Matrix products and convolutions."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -32,6 +33,30 @@ def dot_labels(
 def _dot(op: Op) -> Rule:
     lhs, rhs, result, summed = dot_labels(op, op.params["dimension_numbers"])
     return rule_from_labels(op, [lhs, rhs], [result], reduce=summed, linear=BILINEAR)
+
+
+def _in_blocks(op: Op, numbers: Any) -> Rule:
+    """A product whose operands have a scale for each block of the summed dimensions."""
+    lhs, rhs, result, summed = dot_labels(op, numbers)
+    lengths: dict[Hashable, int] = {}
+    for labels, scales in zip((lhs, rhs), op.inputs[2:], strict=True):
+        for label, blocks in zip(labels, scales.shape, strict=True):
+            if label in summed:
+                lengths[label] = math.gcd(lengths.get(label, blocks), blocks)
+    operands = [[[label] if label in summed else label for label in side] for side in (lhs, rhs)]
+    return rule_from_labels(
+        op, [*operands, *operands], [result], reduce=summed, lengths=lengths, is_opaque=True
+    )
+
+
+@rule_for("scaled_dot")
+def _scaled_dot(op: Op) -> Rule:
+    return _in_blocks(op, op.params["dimension_numbers"])
+
+
+@rule_for("scaled_matmul_wrapper", "scaled_matmul")
+def _scaled_matmul(op: Op) -> Rule:
+    return _in_blocks(op, (((2,), (2,)), ((0,), (0,))))
 
 
 @rule_for("conv_general_dilated")

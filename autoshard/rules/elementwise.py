@@ -18,6 +18,8 @@ _NONLINEAR = """
     rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt
     square tan tanh tanpi threefry2x32 threefry4x32 xor zeta
 """.split()  # noqa: SIM905
+_ADDITIVE = ("add", "add_any", "sub", "neg", "copy")
+ELEMENTWISE = frozenset({*_NONLINEAR, *_ADDITIVE, "select_n", "mul", "div", "convert_element_type"})
 
 
 @rule_for(*_NONLINEAR)
@@ -25,7 +27,7 @@ def _nonlinear(op: Op) -> Rule:
     return along(op)
 
 
-@rule_for("add", "add_any", "sub", "neg", "copy")
+@rule_for(*_ADDITIVE)
 def _additive(op: Op) -> Rule:
     return along(op, linear=jointly(op))
 

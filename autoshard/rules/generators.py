@@ -24,8 +24,8 @@ def _constant(op: Op) -> Rule:
     return over_leading(op, 0)
 
 
-@rule_for("platform_index", "empty2")
-def _scalar(op: Op) -> Rule:
+@rule_for("empty2", "empty_array")
+def _alike_everywhere(op: Op) -> Rule:
     return along(op)
 
 

@@ -53,7 +53,8 @@ def _arg_reduce(op: Op) -> Rule:
             return index
         own = x.max(axis) if view.op.name == "argmax" else x.min(axis)
         offer = index + view.operand_offset(0, axis).astype(index.dtype)
-        return jnp.where((own == extreme) | jnp.isnan(own), offer, jnp.iinfo(index.dtype).max)
+        no_offer = index.dtype.type(jnp.iinfo(index.dtype).max)
+        return jnp.where((own == extreme) | jnp.isnan(own), offer, no_offer)
 
     return rule_from_labels(op, [dims, kept], [kept], reduce={axis: "min"}, local=local)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from autoshard.ir.binding import bind
 from autoshard.ir.graph import Op, Shape
 from autoshard.ir.placement import Axes, AxisSizes, Placement, group_size
 from autoshard.ir.time_axis import position_along
@@ -41,7 +42,7 @@ class LocalView:
 
     def bind(self, *args: Any, **changed: Any) -> Any:
         """Runs the operation's primitive with some of its parameters changed."""
-        return self.op.primitive.bind(*args, **{**self.op.params, **changed})
+        return bind(self.op.primitive, args, {**self.op.params, **changed})
 
     def _offset(self, length: int, axes: Axes) -> Any:
         return (
@@ -126,7 +127,7 @@ def rule_from_labels(
     lengths: Mapping[Any, int] | None = None,
     **options: Any,
 ) -> Rule:
-    """Numbers the labels. Dimensions of length 1 carry no factor, which is how they broadcast.
+    """Numbers the labels. Empty dimensions carry no factor, nor do those of 1, which broadcast.
 
     Args:
         shapes: The operation, or the shapes of its operands and results.
@@ -136,15 +137,13 @@ def rule_from_labels(
     if isinstance(shapes, Op):
         shapes = [v.shape for v in shapes.inputs], [v.shape for v in shapes.outputs]
     reduce, known = reduce or {}, dict(lengths or {})
-    if any(0 in shape for side in shapes for shape in side):
-        operands, results = ([[None] * len(shape) for shape in side] for side in shapes)
 
     def spread(labels: Labels, shape: Shape) -> list[list[Hashable]]:
         dims: list[list[Hashable]] = []
         for label, length in zip(labels, shape, strict=True):
             if isinstance(label, list):
-                dims.append([part for part in label if known[part] > 1])
-            elif label is None or length == 1:
+                dims.append([part for part in label if length and known[part] > 1])
+            elif label is None or length <= 1:
                 dims.append([])
             elif known.setdefault(label, length) != length:
                 raise ValueError(f"{label!r} stands for both {known[label]} and {length}")

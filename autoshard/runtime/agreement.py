@@ -53,6 +53,18 @@ class _Disagreement(ShardingError):
     """Raised on every process, so that none needs telling."""
 
 
+def _check_rows_lead(executable: Executable, marked: Sequence[int]) -> None:
+    partitioned = executable.partitioned
+    for index in marked:
+        part = partitioned.staged.stacked.inputs[index][0] if partitioned.staged else index
+        if dim := partitioned.batch.get(part):
+            raise ShardingError(
+                f"Place puts the rows of {executable.captured.leaves[index].name} in dimension "
+                f"{dim}, but local_batch joins the processes' arrays along dimension 0. Pass them "
+                "with the rows first, and swap the axes inside the step."
+            )
+
+
 class Agreement:
     """One step's dealings with the other processes on its mesh."""
 
@@ -149,11 +161,13 @@ class Agreement:
             types[index] = shape, dtype, False
         padded = dataclasses.replace(arguments, leaves=leaves, types=tuple(types))
         try:
-            return padded, build(padded)
+            executable = build(padded)
         except (TypeError, ValueError, IndexError, AssertionError):
             if len(choices) == 1:
                 raise
-        return self._build_padded(arguments, choices[1:], build)
+            return self._build_padded(arguments, choices[1:], build)
+        _check_rows_lead(executable, marked)
+        return padded, executable
 
     def _data_lines(self, arguments: Arguments, executable: Executable) -> dict[str, list[Line]]:
         names = (leaf.name for leaf in executable.captured.leaves)

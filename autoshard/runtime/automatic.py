@@ -93,8 +93,7 @@ class Decisions:
         earlier = next((self._storing[key] for key in keys if key in self._storing), None)
         request = request_with(earlier or ())
         is_stored = earlier is not None or any(request.stored(*each) for each in matrices)
-        is_pure = not structure.has_effects  # Each micro-batch would repeat a print or a callback.
-        space = Space(structure, request, is_stored, may_loop and is_pure, may_stage and is_pure)
+        space = Space(structure, request, is_stored, may_loop, may_stage)
         hardware = builder.hardware or hardware_of(mesh.devices.flat[0])
         limit = limit_of(self._auto, hardware)
         contest = Contest(builder, space, with_node_size(hardware, mesh), limit, lambda _: mesh)

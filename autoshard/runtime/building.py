@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from autoshard.capture import compat
 from autoshard.capture.arguments import Arguments, Parameters
 from autoshard.capture.nnx_objects import FlatteningCache
+from autoshard.capture.outline import is_filter_jitted
 from autoshard.capture.step import Captured, capture
 from autoshard.errors import ShardingError
 from autoshard.passes.compile import Partitioned, partition_step
@@ -17,7 +18,7 @@ from autoshard.passes.readable import without_carried_batch
 from autoshard.passes.request import Request, Target
 from autoshard.planner.hardware import Hardware
 from autoshard.runtime.executable import Executable, unchanged_state
-from autoshard.strategies import Place, Strategy
+from autoshard.strategies import Place, Strategy, as_names
 
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
@@ -42,10 +43,14 @@ class Source:
         function: Callable[..., Any],
         static: tuple[Numbers, Names],
         donate: tuple[Numbers, Names],
+        axis_name: Names = None,
     ) -> None:
         self.function, self.parameters = function, Parameters(function)
         static = compat.static_arguments(function) if static == (None, None) else static
         self.static = self.parameters.select(*static, "static")
+        if is_filter_jitted(function):
+            self.static = dataclasses.replace(self.static, python_numbers=True)
+        self.pmap_axes = () if axis_name is None else as_names(axis_name, "axis_name")
         self.donate = self.parameters.select(*donate, "donate")
         if both := (self.static.keywords & self.donate.keywords):
             raise ShardingError(f"{sorted(both)} cannot be both static and donated. Choose one.")
@@ -86,6 +91,7 @@ class Builder:
             mesh,
             module_outputs=tuple(item for p in places for item in (p.outputs or {}).items()),
             keeps_losses=keeps_losses,
+            pmap_axes=self.source.pmap_axes,
         )
         self._traces[keeps_losses] = mesh, captured
         return captured
@@ -129,4 +135,6 @@ class Builder:
 
 
 def _names_axes(captured: Captured) -> bool:
-    return any(op.name in ("constraint", "shard_map") for op in captured.graph.walk())
+    annotates = any(op.name in ("constraint", "shard_map") for op in captured.graph.walk())
+    has_metadata = any(leaf.spec for leaf in captured.leaves)
+    return annotates or has_metadata or bool(captured.context.absent_axes)

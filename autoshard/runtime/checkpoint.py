@@ -119,7 +119,7 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
         }
         forms = {
             name: leaves.stored_form(named.leaves[name], records[name], sharding)
-            if sharding
+            if sharding and not leaves.needs_cast(named.leaves[name], records[name])
             else None
             for name, sharding in shardings.items()
             if not records[name].is_empty
@@ -135,7 +135,7 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
         exchange()
     return named.rebuild(
         {
-            name: leaves.from_stored(stored.get(name), x, records[name], shardings[name])
+            name: leaves.from_stored(name, stored.get(name), x, records[name], shardings[name])
             for name, x in named.leaves.items()
         }
     )

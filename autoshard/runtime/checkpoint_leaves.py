@@ -137,11 +137,41 @@ def placement_of(name: str, like: Any, record: Record) -> Sharding | None:
     return sharding
 
 
+def needs_cast(like: Any, record: Record) -> bool:
+    """Whether a leaf is wanted in another dtype than it was saved in, as JAX's 32-bit mode asks."""
+    if record.kind not in ("array", "number") or type(like) in PYTHON_DTYPES:
+        return False
+    return _wanted_dtype(like, record) != record.dtype
+
+
+def _wanted_dtype(like: Any, record: Record) -> np.dtype:
+    if isinstance(like, np.ndarray | np.generic):
+        return like.dtype
+    return jax.dtypes.canonicalize_dtype(getattr(like, "dtype", record.dtype))
+
+
+def _cast(name: str, stored: Any, like: Any, record: Record) -> np.ndarray:
+    """Refuses to change a value. A Python float is rounded, as JAX rounds it in any use."""
+    saved, dtype = np.asarray(stored), _wanted_dtype(like, record)
+    with np.errstate(all="ignore"):
+        cast = saved.astype(dtype)
+        back = cast.astype(saved.dtype)
+    same = ((back == saved) & ((cast < 0) == (saved < 0))) | (np.isnan(back) & np.isnan(saved))
+    if record.kind == "number" and jnp.issubdtype(saved.dtype, jnp.inexact):
+        same |= np.isfinite(back) & (back != 0)
+    if not same.all():
+        raise ShardingError(
+            f"{name} was saved as {record.dtype} and holds {saved[~same].flat[0]}, which would "
+            f"become {cast[~same].flat[0]} as {dtype}. Restore it into a NumPy array of "
+            f"{record.dtype} or a Python number, or turn on jax_enable_x64."
+        )
+    return cast
+
+
 def stored_form(like: Any, record: Record, sharding: Sharding) -> jax.ShapeDtypeStruct:
     """The array to read: a key's bits, or the leaf itself."""
     if record.kind != "key":
-        dtype = jax.dtypes.canonicalize_dtype(getattr(like, "dtype", record.dtype))
-        return jax.ShapeDtypeStruct(record.shape, dtype, sharding=sharding)
+        return jax.ShapeDtypeStruct(record.shape, _wanted_dtype(like, record), sharding=sharding)
     if isinstance(sharding, NamedSharding):
         padding = [None] * (len(record.shape) + 1 - len(sharding.spec))
         sharding = sharding.update(spec=PartitionSpec(*sharding.spec, *padding))
@@ -153,10 +183,16 @@ def _bits_shape(record: Record) -> tuple[int, ...]:
     return (*record.shape, *one.shape)
 
 
-def from_stored(stored: Any, like: Any, record: Record, sharding: Sharding | None) -> Any:
+def from_stored(
+    name: str, stored: Any, like: Any, record: Record, sharding: Sharding | None
+) -> Any:
     """The leaf, of `like`'s own type."""
     if record.is_empty:
         stored = _empty(like, record, sharding)
+    elif needs_cast(like, record):
+        stored = _cast(name, stored, like, record)
+        if sharding is not None:
+            stored = jax.make_array_from_callback(record.shape, sharding, stored.__getitem__)
     if record.kind in ("str", "long"):
         return stored if record.kind == "str" else int(stored)
     if record.kind == "bytes":

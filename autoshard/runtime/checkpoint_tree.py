@@ -7,8 +7,8 @@ import jax
 from flax.core import meta
 from flax.nnx import graphlib
 
-from autoshard.capture.arguments import combine, separate
 from autoshard.capture.nnx_objects import FlatObjects
+from autoshard.capture.outline import separate
 from autoshard.errors import ShardingError
 
 # Orbax stores only containers, so a state that is one bare leaf gets this name.
@@ -24,7 +24,8 @@ class NamedState:
     """
 
     def __init__(self, state: Any) -> None:
-        self._outline, self._is_object, plain, objects = separate(state)
+        # An Equinox layer's activation function is part of the structure, and comes from `like`.
+        self._outline, plain, objects = separate(state, lambda _: False, is_setting=callable)
         flat = FlatObjects.of(objects)
         self._graphdef = flat.structure.graphdef
         self._slots: list[list[tuple[list[str], Any]]] = [[] for _ in objects]
@@ -35,7 +36,7 @@ class NamedState:
             self._slots[int(owner)].append(([str(key) for key in path], slot))
         self._names = [""] * len(values)
         owners = [_Object(index) for index in range(len(objects))]
-        self.skeleton = self._visit(combine(self._outline, self._is_object, numbered, owners), ())
+        self.skeleton = self._visit(self._outline.fill(numbered, owners), ())
         if isinstance(self.skeleton, str):
             self._names, self.skeleton = [BARE_LEAF], {BARE_LEAF: BARE_LEAF}
         self.leaves = dict(zip(self._names, values, strict=True))
@@ -50,7 +51,7 @@ class NamedState:
         """The same structure around other leaves, with new NNX objects."""
         plain, values = jax.tree.unflatten(self._contents, [leaves[name] for name in self._names])
         objects, _ = graphlib.unflatten(self._graphdef, values)
-        return combine(self._outline, self._is_object, plain, objects)
+        return self._outline.fill(plain, objects)
 
     def _visit(self, node: Any, path: tuple[str, ...]) -> Any:
         if type(node) is int:
@@ -58,6 +59,8 @@ class NamedState:
             return self._names[node]
         if isinstance(node, _Object):
             return self._visit(_nest(self._slots[node.index]), path)
+        if callable(node) and jax.tree_util.all_leaves([node]):
+            return None
         children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
         if isinstance(node, meta.AxisMetadata) and len(children) == 1:
             return self._visit(children[0][1], path)

@@ -28,6 +28,7 @@ def initialise(
     static_among: Callable[[int], set[int]],
     mesh: Mesh,
     agree_on: Callable[[Captured], None] | None,
+    pmap_axes: tuple[str, ...],
 ) -> tuple[Any, ...]:
     """Traces `make_state` once, so that the state has the very structure that was planned for.
 
@@ -66,7 +67,9 @@ def initialise(
         return tuple(statics.get(i, part) for i, part in enumerate(parts))
 
     nothing = Arguments.of((), {}, Selection(), FlatteningCache())
-    captured = capture(checked, nothing, Parameters(checked), mesh, lift_bytes=0)
+    captured = capture(
+        checked, nothing, Parameters(checked), mesh, lift_bytes=0, pmap_axes=pmap_axes
+    )
     stand_ins = [
         jax.ShapeDtypeStruct(value.shape, value.dtype, weak_type=weak)
         for value, weak in zip(captured.graph.outputs, captured.weak_outputs, strict=True)

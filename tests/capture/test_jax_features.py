@@ -61,10 +61,9 @@ def test_explicit_shardings_are_annotations(lowering, ambient):
         assert step.plan(W, X).placements["w"].spec == P(None, "tp")
 
 
-def test_an_unknown_axis_in_the_model_names_its_line():
-    for annotate in (ash.reshard, lax.with_sharding_constraint):
-        with pytest.raises(ash.ShardingError, match=r"test_jax_features.py:\d+.*model"):
-            ash.parallelize(dp8(), DP)(lambda x, f=annotate: f(x, P("model")))(X)
+def test_an_unknown_axis_in_our_own_annotation_names_its_line():
+    with pytest.raises(ash.ShardingError, match=r"test_jax_features.py:\d+.*model"):
+        ash.parallelize(dp8(), DP)(lambda x: ash.reshard(x, P("model")))(X)
 
 
 @both_lowerings

@@ -17,6 +17,7 @@ from autoshard.passes.layout import lay_out
 from autoshard.passes.partition import partition
 from autoshard.passes.prepare import prepare
 from autoshard.passes.track_indices import track_indices
+from autoshard.passes.verification import check_layout, check_shards
 from autoshard.runtime.executable import Executable
 from tests.rules.cases import CASES
 from tests.support import assert_same
@@ -43,8 +44,9 @@ def check_random_splits(name, seed):
     splits = {node: random_split(node.rule, sizes, rng) for node in flow.nodes}
     layout = lay_out(flow, *defer_sums(flow, splits, sizes), sizes)
     local, _ = partition(graph, layout, captured.definition)
-    verify(graph)
-    verify(local)
+    verify(graph, sizes)
+    check_layout(graph, layout)
+    check_shards(graph, layout, local)
     executable = Executable(
         captured, Partitioned(graph, layout, local), arguments, mesh, "shard_map"
     )

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from autoshard.ir.collectives import COLLECTIVES, Move
+from autoshard.ir.collectives import COLLECTIVES, OWN_COLLECTIVES, Move
 from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.origin import Phase
@@ -19,7 +19,7 @@ from autoshard.passes.fsdp.buckets import Bucketing, Member
 from autoshard.passes.fsdp.storage import Owner, Sharding
 from autoshard.passes.reasons import Change
 
-_COSTLY = frozenset({*PRODUCTS, "optimization_barrier", *COLLECTIVES})
+_COSTLY = frozenset({*PRODUCTS, "optimization_barrier", *COLLECTIVES, *OWN_COLLECTIVES})
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ from autoshard.ir.graph import Op, Value
 from autoshard.ir.leaves import Leaf, Role
 from autoshard.ir.origin import Phase
 from autoshard.ir.placement import Axes, AxisSizes, Placement, group_size
+from autoshard.ir.time_axis import TIME
 from autoshard.passes.flow import Flow, Kind, Node
 from autoshard.passes.fsdp.roles import find_parameters, nodes_serving, shard_path, surviving_dims
 from autoshard.passes.fsdp.units import find_units
@@ -96,36 +97,36 @@ class _StateSharder:
         """Experts are split over their own axes already, and never gathered over those."""
         return tuple(axis for axis in self._axes if index not in self._experts.get(axis, ()))
 
+    def _missing_axes(self, index: int) -> Axes:
+        """Those of FSDP's axes that an input isn't split over yet, and that it may take."""
+        constraint, held = self._constraints.get(self._flow.nodes[index]), self._placement(index)
+        refused = (*held.axes, *(constraint.replicated if constraint else ()))
+        return tuple(axis for axis in self._axes_for(index) if axis not in refused)
+
     def _is_stored_split(self, index: int) -> bool:
         return not set(self._axes_for(index)).isdisjoint(self._placement(index).axes)
 
     def _pin(self, index: int, dim: int) -> None:
         node = self._flow.nodes[index]
-        (factor,) = node.rule.results[0][dim]
-        self._splits[node] = tuple(
-            self._axes_for(index) if f == factor else axes
-            for f, axes in enumerate(self._splits[node])
-        )
+        (factor,), split = node.rule.results[0][dim], list(self._splits[node])
+        wanted = {*split[factor], *self._missing_axes(index)}
+        split[factor] = tuple(axis for axis in self._axes if axis in wanted)
+        self._splits[node] = tuple(split)
 
     def _choose_dim(self, index: int, path: Collection[Node]) -> int | None:
-        """The first free dimension that divides, since leading ones gather without a copy."""
-        constraint = self._constraints.get(self._flow.nodes[index])
-        own = self._axes_for(index)
-        if (
-            not own
-            or self._is_stored_split(index)
-            or (constraint and constraint.replicated.intersection(own))
-        ):
+        """The first free dimension that divides, since leading ones gather without a copy.
+
+        One that an annotation split over some of FSDP's axes comes first: one gather then serves.
+        """
+        if not (own := self._missing_axes(index)):
             return None
-        value, taken, parts = (
-            self._value(index),
-            self._placement(index).dims,
-            group_size(own, self._sizes),
-        )
-        usable = surviving_dims(self._flow, value, path)
-        dims = [d for d in usable if not taken[d] and value.shape[d] % parts == 0]
-        if dims and 0 not in value.shape:
-            return dims[0]
+        value, taken = self._value(index), self._placement(index).dims
+        parts, usable = group_size(own, self._sizes), surviving_dims(self._flow, value, path)
+        begun = [d for d, axes in enumerate(taken) if axes and {*axes} <= {*self._axes_for(index)}]
+        for dim in (*begun, *(d for d in usable if not taken[d])):
+            length = value.shape[dim] // group_size(taken[dim], self._sizes)
+            if length % parts == 0 and 0 not in value.shape:
+                return dim
         if value.shape:
             cause = (
                 "other axes split every dimension that it could take"
@@ -157,6 +158,7 @@ class _StateSharder:
         dims = WeightDims(self._flow)
         return find_units(
             {index: self._leaves[index] for index in paths},
+            [self._value(index) for index in range(len(self._leaves))],
             self._fsdp.units,  # type: ignore[arg-type]
             list(stacks.values()),
             lambda index: dims.stacks_experts(self._value(index)),
@@ -167,7 +169,9 @@ class _StateSharder:
     ) -> set[Node]:
         """A recurrent cell is gathered before its loop; a loop around a whole model gathers inside.
 
-        Returns the carries of the former, which accumulate whole gradients and reduce them once.
+        Without `reshard_after_forward`, whatever a loop only reads is gathered before it.
+
+        Returns the links of the former. Its carries accumulate whole gradients, reduced once.
         """
         entering = defaultdict(set)
         for index, path in paths.items():
@@ -177,6 +181,8 @@ class _StateSharder:
 
         def is_narrow(node: Node) -> bool:
             assert node.op is not None
+            if node.kind is Kind.INVARIANT and not self._fsdp.reshard_after_forward:
+                return True
             return len(entering.get(node.op, ())) <= 1 or node.op.origin.phase is not Phase.OUTSIDE
 
         cut = {
@@ -242,9 +248,13 @@ class _StateSharder:
             edges = {node for node in flow.nodes if node.op is not None and node.op.regions}
             paths = {i: list(shard_path(flow, self._value(i), edges)) for i in paths}
             whole |= {
-                node for node in edges if node.op and node.op.origin.phase is not Phase.OUTSIDE
+                node
+                for node in edges
+                if node.op and node.op.origin.phase is not Phase.OUTSIDE
+                if not node.is_closed_to(TIME)
             }
             sharding.strategy = dataclasses.replace(self._fsdp, reshard_after_forward=False)
+        annotated = set(filter(self._is_stored_split, parameters))
         before = {flow.nodes[index]: self._splits[flow.nodes[index]] for index in parameters}
         owners = {
             i: Owner(units[i], flow.nodes[i].operands not in ((), (self._value(i),)))
@@ -261,7 +271,7 @@ class _StateSharder:
         for index, dim in chosen.items():
             self._pin(index, dim)
         for index, path in paths.items():
-            if self._fsdp.stage == 3 or index not in chosen:
+            if self._fsdp.stage == 3 or index not in chosen or index in annotated:
                 whole.difference_update(path)
                 values = [self._value(index), *(value for node in path for value in node.results)]
                 sharding.weights |= dict.fromkeys(values, owners[index])

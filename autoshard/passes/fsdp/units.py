@@ -1,41 +1,38 @@
 """Groups parameters into units, which are gathered and freed together."""
 
 import itertools
-import re
 from collections.abc import Callable, Mapping, Sequence
 
 from autoshard.errors import ShardingError
-from autoshard.ir.leaves import Leaf, names, near_matches
-
-_NUMBERED = re.compile(r"(.*_)?\d+")
+from autoshard.ir.graph import Value
+from autoshard.ir.leaves import Leaf, Reading, names, near_matches, prefixes, select
+from autoshard.passes.blocks import find_blocks, find_modules
 
 
 def _name(leaf: Leaf, depth: int) -> str:
     return ".".join((leaf.argument, *leaf.path[:depth]))
 
 
-def _module_depth(leaf: Leaf) -> int:
-    """A leaf that lies directly in its model or argument is a unit by itself."""
-    return len(leaf.path) - (len(leaf.path) - 1 > leaf.model_depth)
-
-
-def _block_depth(leaf: Leaf) -> int:
-    depths = range(leaf.model_depth, len(leaf.path))
-    return next((d + 1 for d in depths if _NUMBERED.fullmatch(leaf.path[d])), _module_depth(leaf))
-
-
-def _depths_named(unit: str | type, leaf: Leaf) -> list[int]:
+def _matches(unit: str | type, leaves: Mapping[int, Leaf]) -> list[tuple[int, str]]:
+    """Each parameter that `unit` covers, with the name of what it names above it."""
     if isinstance(unit, type):
-        return [depth for depth, cls in leaf.owners if issubclass(cls, unit)]
-    return [
-        depth
-        for depth in range(len(leaf.path) + 1)
-        if names(unit, _name(leaf, depth))
-        or any(
-            depth > start and names(unit, ".".join(leaf.path[start:depth]))
-            for start in {0, leaf.model_depth}
-        )
-    ]
+        return [
+            (index, _name(leaf, depth))
+            for index, leaf in leaves.items()
+            for depth, cls in leaf.owners
+            if issubclass(cls, unit)
+        ]
+
+    def search(read: Reading) -> list[tuple[int, str]]:
+        found = []
+        for index, leaf in leaves.items():
+            starts = {0, len(leaf.argument) + 1, len(_name(leaf, leaf.model_depth)) + 1}
+            for above in prefixes(read(leaf.name)):
+                if any(above[start:] and names(read(unit), above[start:]) for start in starts):
+                    found.append((index, leaf.name[: len(above)]))
+        return found
+
+    return select(unit, search)
 
 
 def _no_match(unit: str | type, leaves: Mapping[int, Leaf]) -> ShardingError:
@@ -51,6 +48,7 @@ def _no_match(unit: str | type, leaves: Mapping[int, Leaf]) -> ShardingError:
 
 def find_units(
     leaves: Mapping[int, Leaf],
+    values: Sequence[Value],
     given: Sequence[str | type] | None,
     stacks: Sequence[Sequence[int]],
     is_experts: Callable[[int], bool],
@@ -58,27 +56,21 @@ def find_units(
     """Each parameter's unit, by name. The innermost match wins.
 
     Args:
+        values: The step's inputs.
         given: The user's paths and classes. What they leave forms a unit for each module.
         stacks: For each scan over layers, the parameters that it slices.
     """
-    depths = {
-        i: _block_depth(leaf) if given is None else _module_depth(leaf)
-        for i, leaf in leaves.items()
-    }
-    if given is None:
-        for stack in stacks:
-            columns = zip(*(leaves[i].path for i in stack), strict=False)
-            shared = itertools.takewhile(lambda column: len(set(column)) == 1, columns)
-            depths |= dict.fromkeys(stack, len(list(shared)))
-    named: dict[int, int] = {}
+    modules = find_modules(leaves, values)
+    units = find_blocks(leaves, values) if given is None else dict(modules)
+    for stack in stacks if given is None else ():
+        columns = zip(*(leaves[index].path for index in stack), strict=False)
+        shared = list(itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+        units |= {index: _name(leaves[index], len(shared)) for index in stack}
+    named: dict[int, str] = {}
     for unit in given or ():
-        found = {i: max(at) for i, leaf in leaves.items() if (at := _depths_named(unit, leaf))}
-        if not found:
+        if not (found := _matches(unit, leaves)):
             raise _no_match(unit, leaves)
-        named |= {i: max(depth, named.get(i, 0)) for i, depth in found.items()}
-    return {
-        i: f"{_name(leaves[i], _module_depth(leaves[i]))} (experts)"
-        if is_experts(i)
-        else _name(leaves[i], depth)
-        for i, depth in (depths | named).items()
-    }
+        for index, name in found:
+            named[index] = max(name, named.get(index, ""), key=len)
+    units |= named
+    return {i: f"{modules[i]} (experts)" if is_experts(i) else unit for i, unit in units.items()}

@@ -7,6 +7,7 @@ round of couplings costs one more pass over the micro-batches, and two passes ar
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from autoshard.errors import CouplingError
 from autoshard.ir.collectives import Move
@@ -14,31 +15,39 @@ from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.origin import Origin, Phase
+from autoshard.ir.placement import Placement
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.defer_sums import without_axis
-from autoshard.passes.flow import Flow, Kind, Node
+from autoshard.passes.flow import Flow, Kind, Node, Use
 from autoshard.passes.layout import Layout
 from autoshard.passes.microbatch.recomputed import is_recomputation
 from autoshard.passes.propagate import Splits
 from autoshard.passes.routes import find_route
+from autoshard.rules.manual import EDGES
 
 
-class HiddenCouplings(CouplingError):
-    """Asks for the step to be rewritten, so that its values of the whole batch lie in the open.
+@dataclass(eq=False)
+class HiddenCouplings(Exception):
+    """Asks for the step to be rewritten, so that what must run once lies in the open.
 
     Attributes:
-        enclosed: The operations in or of control flow that need one, each with a function from
-            an obstacle to the error.
+        enclosed: The uses inside control flow that need a value of the whole batch, each with a
+            function from an obstacle to the error.
         recomputed: The operands that a remat computes again.
+        repeating_effects: The loops and branches that have both effects and per-example work.
+        on_rows: The operations that time splits, or that hold one.
+        serving: The operations that per-example work waits for.
     """
 
-    def __init__(
-        self,
-        enclosed: Mapping[Op, Callable[[str], CouplingError]],
-        recomputed: Collection[tuple[Op, int]],
-    ) -> None:
-        super().__init__("A loop, branch or remat of the step needs the whole batch.")
-        self.enclosed, self.recomputed = enclosed, recomputed
+    enclosed: Mapping[Use, Callable[[str], CouplingError]]
+    recomputed: Collection[tuple[Op, int]]
+    repeating_effects: Collection[Op]
+    on_rows: set[Op]
+    serving: Collection[Op]
+
+
+def _holds_any(op: Op, ops: set[Op]) -> bool:
+    return op in ops or any(inner in ops for region in op.regions for inner in region.walk())
 
 
 class Couplings:
@@ -64,23 +73,32 @@ class Couplings:
         self._round: dict[Node, int] = {}
         self._crossings: list[tuple[Node, Value]] = []
         self._per_example = {node for node in flow.nodes if self._spans_time(node)}
-        self._enclosed: dict[Op, Callable[[str], CouplingError]] = {}
+        self._enclosed: dict[Use, Callable[[str], CouplingError]] = {}
         self._recomputed: set[tuple[Op, int]] = set()
         self._updated: set[Value] = set()
         gradients: set[Value] = set()
         for node in flow.nodes:
             if node.kind is not Kind.INPUT:
                 self._visit(node, gradients)
-        if self._enclosed or self._recomputed:
-            raise HiddenCouplings(self._enclosed, self._recomputed)
+        self._check_nothing_is_hidden()
         self.rounds = max((self._round[node] for node in self._per_example), default=0)
 
+    def _check_nothing_is_hidden(self) -> None:
+        timed = {node.op for node in self._per_example if node.op}
+        loops = {node.op for node in self._flow.nodes if node.op and node.op.regions}
+        effects = {op for op in loops if op.effectful and _holds_any(op, timed)}
+        if self._enclosed or self._recomputed or effects:
+            split = (n for n in self._per_example if any(TIME in p.axes for p in self._lies(n)))
+            on_rows = {node.op for node in split if node.op}
+            on_rows.update([op for op in loops if _holds_any(op, on_rows)])
+            serving = {node.op for node in self._ancestors(self._per_example) if node.op}
+            raise HiddenCouplings(self._enclosed, self._recomputed, effects, on_rows, serving)
+
+    def _lies(self, node: Node) -> list[Placement]:
+        return [*map(self.layout.of, node.results), *(self.layout.needed[u] for u in node.uses)]
+
     def _spans_time(self, node: Node) -> bool:
-        placements = [
-            *map(self.layout.of, node.results),
-            *(self.layout.needed[use] for use in node.uses),
-        ]
-        return any(TIME in placement.axes or TIME in placement.partial for placement in placements)
+        return any(TIME in lies.axes or TIME in lies.partial for lies in self._lies(node))
 
     def _crossing(self, node: Node, index: int) -> str | None:
         """The collective over time that an operand needs, if any."""
@@ -107,8 +125,7 @@ class Couplings:
                 and node.op is not None
             )
             if move and is_inside and not is_local:
-                assert node.op is not None
-                self._enclosed.setdefault(node.op, functools.partial(self.error, node, value))
+                self._enclosed[node.uses[index]] = functools.partial(self.error, node, value)
             elif move and not is_inside and not (is_local and value in self._learned):
                 self._note_if_recomputed(node, index)
             is_coupling = move is not None and value in self._learned and not is_local
@@ -206,8 +223,9 @@ class Couplings:
             if is_sum and not self._local
             else "Make it work row by row (see local_map), or do without micro-batches"
         )
+        name = "the step" if op is None else "this shard_map" if op.name in EDGES else op.name
         return CouplingError(
-            f"{origin.source}: {op.name if op else 'the step'}{self._in_module(origin.module)} "
+            f"{origin.source}: {name}{self._in_module(origin.module)} "
             f"needs the whole batch, {obstacle}. {remedy}."
         )
 

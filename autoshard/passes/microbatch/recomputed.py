@@ -7,9 +7,8 @@ They are computed without the barrier instead, which the partitioner merges with
 import dataclasses
 from collections.abc import Collection
 
-from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
+from autoshard.ir.graph import Graph, Op, Value, copied, without_dead_ops
 from autoshard.ir.origin import Origin, Phase
-from autoshard.passes.microbatch.unroll import copied
 
 
 def is_recomputation(op: Op) -> bool:

@@ -89,7 +89,7 @@ def settle(
         changed = _with_estimates(op, count) if op in estimated or op.regions else op
         kinds = {inside[value] for value in op.inputs if value in inside}
         is_differentiated = op.origin.phase is not Phase.OUTSIDE and late.isdisjoint(op.inputs)
-        stays = op in serving or ("mean" in kinds and is_differentiated and not op.effectful)
+        stays = not op.effectful and (op in serving or ("mean" in kinds and is_differentiated))
         if changed is not op or op in per_example or (kinds and stays and not is_sink(op)):
             kind = "mean" if changed is not op or "mean" in kinds else "last"
             inside |= {value: kind for value in op.outputs if value not in timed}

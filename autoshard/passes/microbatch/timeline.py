@@ -31,6 +31,7 @@ class Timeline:
         repeated: The operations that run for each micro-batch.
         learned: The values that depend on weights.
         late: The values that wait for a sink of something learned.
+        serving: The repeated operations, and those that they wait for.
         couplings: The sinks of something learned that repeated operations wait for.
     """
 
@@ -52,8 +53,10 @@ class Timeline:
             ):
                 self.repeated.add(op)
                 varying.update(op.outputs)
-        serving = ancestors(graph, self.repeated)
-        self.couplings = [op for op in self.sinks if op in serving and op.outputs[0] in self.late]
+        self.serving = ancestors(graph, self.repeated)
+        self.couplings = [
+            op for op in self.sinks if op in self.serving and op.outputs[0] in self.late
+        ]
 
     def source_of(self, sink: Op) -> Op:
         return self.producers.get(sink.inputs[0], sink)

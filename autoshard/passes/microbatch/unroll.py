@@ -4,12 +4,14 @@ A loop over micro-batches cannot stop inside a scan over layers to wait for a su
 each layer's sum is an ordinary coupling.
 """
 
+import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from jax import lax
 
-from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
+from autoshard.ir.graph import Graph, Op, Value, copied, without_dead_ops
 from autoshard.ir.origin import Origin
 
 MOST_ITERATIONS = 256
@@ -23,28 +25,13 @@ class Unrolled(Origin):
 
 
 def can_unroll(op: Op) -> bool:
-    """Each branch of a cond then runs, so one that is not taken must end and leave no trace."""
+    """Each branch of a cond then runs, so one that is not taken must end."""
+    if op.params.get("once"):
+        return False
     if op.name == "scan":
         return bool(0 < op.params["length"] <= MOST_ITERATIONS)
     has_while = any(inner.name == "while" for region in op.regions for inner in region.walk())
-    return op.name == "cond" and not (has_while or op.effectful or op.params["platforms"])
-
-
-def copied(graph: Graph) -> Graph:
-    """With values of its own, since placements are recorded by value."""
-    new: dict[Value, Value] = {}
-
-    def fresh(values: Sequence[Value]) -> tuple[Value, ...]:
-        return tuple(
-            v if v.literal is not None else new.setdefault(v, Value(v.shape, v.dtype))
-            for v in values
-        )
-
-    ops = (
-        op.rewired(fresh(op.inputs), fresh(op.outputs), tuple(map(copied, op.regions)))
-        for op in graph.ops
-    )
-    return Graph(fresh(graph.inputs), tuple(ops), fresh(graph.outputs))
+    return op.name == "cond" and not has_while
 
 
 class _Writer:
@@ -73,13 +60,16 @@ class _Writer:
             )
         return self._rows[stacked, index]
 
-    def _inline(self, region: Graph, operands: Sequence[Value], loop: Op | None) -> list[Value]:
+    def _inline(self, region: Graph, operands: Sequence[Value], holder: Op) -> list[Value]:
         body = copied(region)
         self._same.update(zip(body.inputs, operands, strict=True))
         for op in body.ops:
-            self.ops.append(op := op.rewired(self.current(op.inputs)))
-            if loop is not None:
-                op.origin = _inside(op.origin, loop)
+            op = op.rewired(self.current(op.inputs))
+            if holder.name == "scan":
+                op.origin = _inside(op.origin, holder)
+            elif op.effectful:
+                op = _guarded(op, holder, holder.regions.index(region))
+            self.ops.append(op)
         return list(self.current(body.outputs))
 
     def scan(self, op: Op) -> None:
@@ -99,16 +89,33 @@ class _Writer:
             self._add(Op("stack", parts, (stacked,), {"axis": 0}, origin, lax.stack_p))
 
     def cond(self, op: Op) -> None:
-        results = [self._inline(region, op.inputs[1:], None) for region in op.regions]
+        results = [self._inline(region, op.inputs[1:], op) for region in op.regions]
         for result, cases in zip(op.outputs, zip(*results, strict=True), strict=True):
             operands = op.inputs[0], *cases
             self._add(Op("select_n", operands, (result,), {}, op.origin, lax.select_n_p))
 
 
 def _inside(origin: Origin, loop: Op) -> Unrolled:
-    return Unrolled(
-        origin.traceback, origin.name_stack, origin.module, origin.phase, origin.caller, loop
+    fields = {field.name: getattr(origin, field.name) for field in dataclasses.fields(Origin)}
+    return Unrolled(**fields, loop=loop)
+
+
+def _zeros(result: Value, origin: Origin) -> Op:
+    zero = Value((), result.dtype, np.zeros((), result.dtype))
+    params = {"shape": result.shape, "broadcast_dimensions": (), "sharding": None}
+    return Op("broadcast_in_dim", (zero,), (result,), params, origin, lax.broadcast_in_dim_p)
+
+
+def _guarded(op: Op, cond: Op, branch: int) -> Op:
+    """A cond that has the effect of `op` only in its own branch, and else gives zeros."""
+    inputs = tuple(Value(value.shape, value.dtype) for value in op.inputs)
+    zeros = tuple(_zeros(value, op.origin) for value in op.outputs)
+    regions = tuple(
+        copied(Graph(inputs, (op.rewired(inputs),) if i == branch else zeros, op.outputs))
+        for i in range(len(cond.regions))
     )
+    operands = (cond.inputs[0], *op.inputs)
+    return Op("cond", operands, op.outputs, {"once": True}, cond.origin, None, regions, True)
 
 
 def unroll(graph: Graph, chosen: Collection[Op]) -> Graph:

@@ -9,7 +9,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from autoshard.ir.collectives import COLLECTIVES
+from autoshard.ir.collectives import collective_kind
 from autoshard.ir.flops import PRODUCTS, VIEWS, flops
 from autoshard.ir.graph import Op, Value
 from autoshard.ir.leaves import Leaf
@@ -53,7 +53,8 @@ class Chunks:
         self._made = {value for op in self._pinned for value in op.outputs}
         parts = self._describe(weights)
         reads = {op: [parts[weight] for weight in self._weights_of(op)] for op in self._pinned}
-        self.forward, self._positions = line_up(reads, self._costs(trained))
+        values = {leaf.name: value for value, leaf in weights.items()}
+        self.forward, self._positions = line_up(reads, self._costs(trained), values)
 
     def _describe(self, weights: Mapping[Value, Leaf]) -> dict[Value, Weight]:
         """Numbers the pieces of each stacked leaf in the order of its layers."""
@@ -87,7 +88,7 @@ class Chunks:
                 self._note_update(op, gradients)
                 continue
             is_cheap = made.isdisjoint(op.inputs) and not (
-                op.regions or op.name in PRODUCTS or op.name in COLLECTIVES
+                op.regions or op.name in PRODUCTS or collective_kind(op)
             )
             if op not in timeline.repeated or (
                 is_cheap and op.name in VIEWS and self._weights_of(op)

@@ -3,18 +3,17 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from autoshard.errors import ShardingError
-from autoshard.ir.graph import Op
-from autoshard.ir.leaves import Leaf, covers, names, near_matches
+from autoshard.ir.graph import Op, Value
+from autoshard.ir.leaves import Leaf, Reading, names, near_matches, prefixes, select
+from autoshard.passes.blocks import find_blocks, find_modules
 from autoshard.passes.pipeline.options import wrong_number_of_cuts
 from autoshard.strategies import SplitPoint
 
 Split = Mapping[str, SplitPoint]
-
-_NUMBERED = re.compile(r"(.*_)?\d+")
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,19 @@ class Forward:
     Attributes:
         reads: For each operation, the weights that it reads.
         costs: Each operation's FLOPs, with those of its backward pass.
+        values: Each weight, by its name.
     """
 
     ops: Sequence[Op]
     reads: Sequence[Sequence[Leaf]]
     costs: Sequence[float]
+    values: Mapping[str, Value]
+
+    @property
+    def models(self) -> list[str]:
+        """What each model's paths have in front of them in its leaves' names."""
+        leaves = (leaf for read in self.reads for leaf in read)
+        return list(dict.fromkeys(leaf.name.removesuffix(leaf.model_path) for leaf in leaves))
 
     def spans(self) -> dict[str, tuple[int, int]]:
         """Where each module's first call, or else each subtree's reading, begins and ends."""
@@ -56,13 +63,10 @@ class Forward:
                 start = calls[path].pop()[0] if path in running else position
                 calls[path].append((start, position + 1))
             running |= inside
-        arguments = {
-            leaf.name.removesuffix(leaf.model_path) for leaves in self.reads for leaf in leaves
-        }
         # Several models may have a path. A name takes the call that reads its own weights.
         named = {
             start + path: span
-            for start in arguments
+            for start in self.models
             for path, spans in calls.items()
             for span in spans
             if start + path in found and span[0] <= found[start + path][0] < span[1]
@@ -72,8 +76,19 @@ class Forward:
 
 
 def _prefixes(path: str) -> list[str]:
-    parts = path.split(".") if path else []
-    return [".".join(parts[: end + 1]) for end in range(len(parts))]
+    return prefixes(path, at_slashes=True)
+
+
+def _named(pattern: str, paths: Collection[str]) -> list[str]:
+    """A path that ends at a slash counts only if the pattern has to break there."""
+    at_slashes = {path.rpartition("/")[0] for path in paths}
+
+    def search(read: Reading) -> list[str]:
+        is_plain = read is str
+        kept = (path for path in paths if not (is_plain and path in at_slashes))
+        return [path for path in kept if names(read(pattern), read(path))]
+
+    return select(pattern, search)
 
 
 def _unknown(path: str, spans: Mapping[str, tuple[int, int]]) -> ShardingError:
@@ -83,17 +98,29 @@ def _unknown(path: str, spans: Mapping[str, tuple[int, int]]) -> ShardingError:
     )
 
 
+def _numbered_layers(prefix: str, spans: Mapping[str, tuple[int, int]]) -> list[str]:
+    """In order of execution, through every model that has them."""
+    members = defaultdict(list)
+    for path in spans:
+        if numbered := re.fullmatch(r"(.*)[._]\d+", path):
+            members[numbered[1]].append(path)
+    containers = _named(prefix.removesuffix(".*"), members)
+    for container in containers:  # Haiku's first of a kind has no number.
+        if f"{container}_1" in spans and f"{container}_0" not in spans and container in spans:
+            members[container].append(container)
+    return [path for container in containers for path in members[container]]
+
+
 def by_prefix(forward: Forward, prefix: str, count: int) -> Split:
     """Cuts between the numbered layers under `prefix`, so that chunks get even numbers of them."""
     spans = forward.spans()
-    layers = [
-        path
-        for path in spans
-        if (numbered := re.fullmatch(r"(.*)[._]\d+", path))
-        and names(prefix.removesuffix(".*"), numbered[1])
-    ]
+    own = _numbered_layers(prefix, spans)
+    named = [start + path for start in forward.models for path in own if start + path in spans]
+    # Where only one model has a path, or the models run side by side, it needs no name.
+    first = {spans[path][0]: path for path in (*named, *own)}
+    layers = [path for _, path in sorted(first.items())]
     if not layers:
-        if not any(covers(prefix, path) for path in spans):
+        if not _named(f"{prefix}.**", spans):
             raise _unknown(prefix, spans)
         raise ShardingError(
             f"Pipeline's split {prefix!r} holds no numbered or stacked layers. "
@@ -126,25 +153,17 @@ def _balanced(costs: Sequence[float], count: int) -> list[int]:
 def by_cost(forward: Forward, count: int) -> Split:
     """Cuts where repeated blocks begin if there are enough, else at any module or weight."""
     spans = forward.spans()
-    leaves = {leaf.name: leaf for leaves in forward.reads for leaf in leaves}.values()
+    leaves = dict(enumerate({leaf.name: leaf for read in forward.reads for leaf in read}.values()))
+    values = [forward.values[leaf.name] for leaf in leaves.values()]
 
-    def block(path: str) -> str:
-        return next(
-            (p for p in _prefixes(path) if _NUMBERED.fullmatch(p.rpartition(".")[2])), module(path)
-        )
-
-    def module(path: str) -> str:
-        return path.rpartition(".")[0] or path
-
-    def group_of(leaf: Leaf, grouping: Callable[[str], str]) -> str:
+    def shortest(leaf: Leaf, name: str) -> str:
         """With its argument's name only if an earlier model has the path too."""
-        if not (path := grouping(leaf.model_path)):
-            return leaf.name
-        name = leaf.name.removesuffix(leaf.model_path) + path
-        return path if spans[name][0] == spans[path][0] else name
+        path = name.removeprefix(leaf.name.removesuffix(leaf.model_path))
+        return path if path and spans[name][0] == spans[path][0] else name
 
-    for grouping in (block, module, str):
-        paths = [group_of(leaf, grouping) for leaf in leaves]
+    each_leaf = {index: leaf.name for index, leaf in leaves.items()}
+    for groups in (find_blocks(leaves, values), find_modules(leaves, values), each_leaf):
+        paths = [shortest(leaves[index], name) for index, name in groups.items()]
         starts = dict(sorted({spans[path][0]: path for path in paths}.items()))
         if len(starts) >= count:
             bounds = [0, *list(starts)[1:], len(forward.ops)]
@@ -164,7 +183,7 @@ def positions(forward: Forward, split: Split, stages: int, chunks: int) -> list[
     spans = forward.spans()
     cuts: list[tuple[str, int]] = []
     for pattern, point in split.items():
-        matched = {span: path for path, span in reversed(spans.items()) if names(pattern, path)}
+        matched = {spans[path]: path for path in reversed(_named(pattern, spans))}
         if not matched:
             raise _unknown(pattern, spans)
         cuts += [(path, span[point is SplitPoint.END]) for span, path in sorted(matched.items())]

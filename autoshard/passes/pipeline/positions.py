@@ -106,7 +106,9 @@ def _module_of(weight: Weight) -> str:
 
 
 def line_up(
-    weights_of: Mapping[Op, Sequence[Weight]], costs: Mapping[Op, float]
+    weights_of: Mapping[Op, Sequence[Weight]],
+    costs: Mapping[Op, float],
+    values: Mapping[str, Value],
 ) -> tuple[Forward, dict[Op, int]]:
     """The first run, and the position in it of each forward operation.
 
@@ -120,4 +122,4 @@ def line_up(
     totals = [0.0] * len(liner.first_run)
     for op, position in liner.positions.items():
         totals[position] += costs[op]
-    return Forward(liner.first_run, liner.reads, totals), liner.positions
+    return Forward(liner.first_run, liner.reads, totals, values), liner.positions

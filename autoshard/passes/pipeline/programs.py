@@ -145,6 +145,15 @@ def _write_graph(program: StageProgram) -> None:
     program.graph = in_running_order(Graph(tuple(inputs), tuple(program.ops), outputs))
 
 
+def early_effects(timeline: Timeline) -> list[Op]:
+    """The effects that the micro-batches wait for from the start. One program has them all."""
+    return [
+        op
+        for op in timeline.graph.ops
+        if op.effectful and op in timeline.serving and timeline.late.isdisjoint(op.inputs)
+    ]
+
+
 def split_programs(
     timeline: Timeline,
     ops: Sequence[Op],
@@ -165,6 +174,8 @@ def split_programs(
         output_stages: Where each output is wanted, or None if it is not.
     """
     splitter = _Splitter(timeline, ops, homes, stages)
+    for op in early_effects(timeline):
+        splitter.pin(op, splitter.program(0, START, wave=1))
     for op, task in work.items():
         splitter.pin(op, splitter.task(task, first_pass))
     for each, task in accumulators.items():
@@ -176,9 +187,8 @@ def split_programs(
     for program in splitter.programs(FIRST_PASS, SECOND_PASS):
         splitter.close(program)
     awaited = [(value, p.stage) for p in splitter.programs(BETWEEN) for value in p.exports]
-    between = count_waves(
-        ops, {op: s for op, s in late_stages.items() if not op.effectful}, awaited
-    )
+    may_couple = {op for op in late_stages if not op.effectful or op in timeline.serving}
+    between = count_waves(ops, {op: late_stages[op] for op in may_couple}, awaited)
     outputs = {
         i: (timeline.graph.outputs[i], stage)
         for i, stage in enumerate(output_stages)

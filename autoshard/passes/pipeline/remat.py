@@ -1,14 +1,54 @@
 """Drops a remat that spans several chunks.
 
 Its recomputation would run forwards through the stages while the backward pass runs the other way.
-Without the barrier, the partitioner merges that recomputation with the forward pass.
+So it moves to the forward pass, and merges with it.
 """
 
-from collections.abc import Collection
+import dataclasses
+from collections.abc import Collection, Hashable
 
-from autoshard.ir.graph import Graph, Op, substitute
-from autoshard.ir.origin import Origin
+from autoshard.ir.flops import PRODUCTS
+from autoshard.ir.graph import Graph, Op, Value, substitute
+from autoshard.ir.origin import Origin, Phase
+from autoshard.passes.merging import merge_into_earlier
+from autoshard.passes.microbatch.recomputed import is_recomputation
 from autoshard.passes.pipeline.chunks import Chunks
+
+
+def _identity(origin: Origin) -> Hashable:
+    """The same for a barrier and for its copies in an unrolled scan."""
+    return id(origin.traceback), id(origin.name_stack), id(origin.caller)
+
+
+def _in_forward_pass(op: Op) -> Op:
+    regions = (Graph(r.inputs, tuple(map(_in_forward_pass, r.ops)), r.outputs) for r in op.regions)
+    origin = dataclasses.replace(op.origin, phase=Phase.FORWARD)
+    return dataclasses.replace(op, origin=origin, regions=tuple(regions))
+
+
+def _recomputing_early(graph: Graph) -> Graph:
+    """Merges the recomputation that no longer waits for the backward pass with the forward one.
+
+    Layers that don't merge become a second run of the model. Small steps stay where they are.
+    """
+    waiting: set[Value] = set()
+    free = set()
+    for op in graph.ops:
+        if waiting.isdisjoint(op.inputs) and is_recomputation(op) and not op.params.get("of_remat"):
+            free.add(op)
+        elif op.origin.phase is Phase.BACKWARD or not waiting.isdisjoint(op.inputs):
+            waiting.update(op.outputs)
+    recomputed = {value for op in free for value in op.outputs}
+    graph = merge_into_earlier(graph, free)
+    ops, needed = [], set[Value]()
+    for op in reversed(graph.ops):
+        is_layer = bool(op.regions) or op.name in PRODUCTS
+        if not recomputed.isdisjoint(op.outputs) and (is_layer or needed.intersection(op.outputs)):
+            op = _in_forward_pass(op)
+        if op.origin.phase is Phase.FORWARD:
+            needed.update(op.inputs)
+        ops.append(op)
+    return Graph(graph.inputs, tuple(reversed(ops)), graph.outputs)
 
 
 class WideRemat(Exception):
@@ -19,13 +59,20 @@ class WideRemat(Exception):
         super().__init__(
             f"The remat at {sources} spans stages and is ignored: put it around each layer"
         )
-        self._origins = origins
+        self._origins = {_identity(origin): origin for origin in origins}
+
+    def _without_barriers(self, graph: Graph) -> Graph:
+        ops, same = [], dict[Value, Value]()
+        for op in graph.ops:
+            if op.params.get("of_remat") and _identity(op.origin) in self._origins:
+                same.update(zip(op.outputs, (same.get(v, v) for v in op.inputs), strict=True))
+            else:
+                regions = tuple(map(self._without_barriers, op.regions))
+                ops.append(op.rewired(op.inputs, regions=regions))
+        return substitute(Graph(graph.inputs, tuple(ops), graph.outputs), same)
 
     def removed_from(self, graph: Graph) -> Graph:
-        wide = {op for op in graph.ops if op.params.get("of_remat") and op.origin in self._origins}
-        same = {new: old for op in wide for new, old in zip(op.outputs, op.inputs, strict=True)}
-        kept = tuple(op for op in graph.ops if op not in wide)
-        return substitute(Graph(graph.inputs, kept, graph.outputs), same)
+        return _recomputing_early(self._without_barriers(graph))
 
 
 def check_remats(graph: Graph, chunks: Chunks) -> None:

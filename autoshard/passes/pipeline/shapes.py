@@ -4,13 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from autoshard.ir.flops import flops
-from autoshard.ir.graph import Graph
+from autoshard.ir.graph import Graph, Value
 from autoshard.ir.leaves import Leaf, Role, covered_leaves
 from autoshard.ir.origin import Phase
+from autoshard.ir.placement import AxisSizes
 from autoshard.passes.pipeline.options import Shape, chunks_for_each_stage, microbatch_count
 from autoshard.passes.pipeline.stacks import Stacked, cut_stack
+from autoshard.rules.manual import ENTER
 from autoshard.strategies import Pipeline
 
+_KEEP_A_WEIGHT = ("convert_element_type", "constraint", "copy", "optimization_barrier", ENTER)
 _WORTH_CUTTING = 0.25
 """The least work of a further stack, as a share of the costliest one's."""
 
@@ -25,13 +28,30 @@ class _Stack:
     flops: int = 0
 
 
+def weight_sources(graph: Graph, weights: Collection[int]) -> dict[Value, int]:
+    """The values that are one of the `weights`, perhaps cast or annotated, each with its input."""
+    sources = {graph.inputs[index]: index for index in weights}
+    for op in graph.ops:
+        if op.name in _KEEP_A_WEIGHT:
+            pairs = zip(op.inputs, op.outputs, strict=True)
+            sources |= {new: sources[old] for old, new in pairs if old in sources}
+    return sources
+
+
+def model_weights(leaves: Sequence[Leaf], batch: Collection[int]) -> dict[int, Leaf]:
+    """The inputs that may be the model's, frozen ones included."""
+    return {
+        index: leaf
+        for index, leaf in enumerate(leaves)
+        if leaf.role in (Role.PARAMETER, Role.PLAIN, Role.STATE) and index not in batch
+    }
+
+
 def _find_stacks(graph: Graph, weights: Mapping[int, Leaf]) -> list[_Stack]:
     """The costliest first."""
-    sources = {graph.inputs[index]: index for index in weights}
+    sources = weight_sources(graph, weights)
     stacks: list[_Stack] = []
     for op in graph.ops:
-        if op.name in ("convert_element_type", "constraint") and op.inputs[0] in sources:
-            sources[op.outputs[0]] = sources[op.inputs[0]]
         if op.name != "scan" or op.origin.phase is Phase.BACKWARD:
             continue
         sliced, layers = (
@@ -64,6 +84,7 @@ def shape_pipeline(
     pipeline: Pipeline,
     stages: int,
     rows: int,
+    sizes: AxisSizes,
 ) -> tuple[Shape, Stacked]:
     """Several stacks, like an encoder and a decoder, each go round the stages as chunks.
 
@@ -71,11 +92,7 @@ def shape_pipeline(
         rows: How many of the batch's rows one device has.
     """
     chunks, split = chunks_for_each_stage(pipeline, stages), pipeline.split
-    weights = {
-        index: leaf
-        for index, leaf in enumerate(leaves)
-        if leaf.role in (Role.PARAMETER, Role.PLAIN) and index not in batch
-    }
+    weights = model_weights(leaves, batch)
     if isinstance(split, str):
         weights = {index: weights[index] for index in covered_leaves(split, weights)}
     stacks = (
@@ -89,5 +106,5 @@ def shape_pipeline(
         if left or any(stack.layers % (stages * each) for stack in large):
             large, each, total = stacks[:1], chunks, chunks
         inputs, chunks = [index for stack in large for index in stack.inputs], total
-        stacked = cut_stack(graph, leaves, carried, inputs, stages, each)
+        stacked = cut_stack(graph, leaves, carried, inputs, stages, each, sizes)
     return Shape(stages, chunks, microbatch_count(pipeline, stages, chunks, rows)), stacked

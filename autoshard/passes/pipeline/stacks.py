@@ -1,7 +1,8 @@
 """Cuts a scan over stacked layers into a scan for each chunk, and its update likewise.
 
-The cut is found by propagating one more axis along the stacking dimension. Each operation that the
-axis splits is then written once for each piece. A stacked leaf becomes one input for each stage.
+Each operation that the layers' axis splits is written once for each piece. A result with that axis
+is then the pieces joined, one that sums over it is their sum, and a scan's carry passes from piece
+to piece. A stacked leaf becomes one input for each stage.
 """
 
 import dataclasses
@@ -11,42 +12,23 @@ from dataclasses import dataclass
 from jax import lax
 
 from autoshard.errors import ShardingError
-from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
+from autoshard.ir.graph import Graph, Op, Value, copied, without_dead_ops
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.origin import Origin
-from autoshard.ir.placement import Constraint
-from autoshard.passes.flow import build_flow
-from autoshard.passes.layout import Layout, lay_out
-from autoshard.passes.microbatch.unroll import copied
-from autoshard.passes.propagate import AxisPropagation, initial_splits
-from autoshard.rules.registry import rule_for
-from autoshard.rules.rule import Rule, rule_from_labels
+from autoshard.ir.placement import AxisSizes, group_size
+from autoshard.ir.resizing import resized, resized_graph, shortened
+from autoshard.passes.layout import Layout
+from autoshard.passes.pipeline.layer_axis import (
+    LAYER_STACK,
+    LAYERS,
+    layers_dim,
+    spread_layers,
+)
 
 PIECE = "piece"
 """The `facts` of a scan over one chunk's layers, and of a slice that cuts a chunk off a stage's."""
 
-_LAYERS = "<layers>"
-_NEEDS_ITS_OFFSET = ("iota", "random_", "gather", "scatter", "arg", "ragged", "conv_", "local_map")
 _JOINS = {"sum": lax.add_p, "max": lax.max_p, "min": lax.min_p}
-
-
-@rule_for("layer_stack")
-def _layer_stack(op: Op) -> Rule:
-    """A scan seen from outside. Its carry passes from piece to piece, which stands as a sum."""
-    constants, carried = op.params["constants"], op.params["carried"]
-    operands, results = (
-        [
-            [_LAYERS if i >= first and not d else None for d in range(len(v.shape))]
-            for i, v in enumerate(side)
-        ]
-        for side, first in ((op.inputs, constants + carried), (op.outputs, carried))
-    )
-    # An empty array, like a kernel's unused operand, would otherwise keep the scan whole.
-    takes, gives = (
-        [tuple(length or 1 for length in value.shape) for value in side]
-        for side in (op.inputs, op.outputs)
-    )
-    return rule_from_labels((takes, gives), operands, results, reduce={_LAYERS: "sum"})
 
 
 @dataclass(frozen=True)
@@ -72,15 +54,9 @@ class Stacked:
         return cls(graph, list(leaves), carried, inputs, outputs)
 
 
-def _piece_of(value: Value, dim: int, count: int) -> Value:
-    return Value(
-        (*value.shape[:dim], value.shape[dim] // count, *value.shape[dim + 1 :]), value.dtype
-    )
-
-
 class _Unroller:
-    def __init__(self, layout: Layout, count: int) -> None:
-        self._layout, self._count = layout, count
+    def __init__(self, layout: Layout, sizes: AxisSizes) -> None:
+        self._layout, self._sizes, self._count = layout, sizes, layout.sizes[LAYERS]
         self.ops: list[Op] = []
         self.pieces: dict[tuple[Value, int], list[Value]] = {}
         self._unjoined: dict[Value, int] = {}
@@ -88,7 +64,7 @@ class _Unroller:
     def cut(
         self, value: Value, dim: int, count: int, origin: Origin, facts: str | None = None
     ) -> list[Value]:
-        pieces = [_piece_of(value, dim, count) for _ in range(count)] if count > 1 else [value]
+        pieces = [shortened(value, dim, count) for _ in range(count)] if count > 1 else [value]
         for i, piece in enumerate(pieces if count > 1 else ()):
             starts = tuple(i * piece.shape[dim] * (d == dim) for d in range(len(value.shape)))
             limits = tuple(
@@ -128,31 +104,72 @@ class _Unroller:
             self.pieces[value, dim] = self.cut(self.whole(value, origin), dim, self._count, origin)
         return self.pieces[value, dim]
 
+    def _new_piece(self, value: Value) -> Value:
+        dim = layers_dim(self._layout.of(value))
+        return (
+            Value(value.shape, value.dtype) if dim is None else shortened(value, dim, self._count)
+        )
+
+    def _on_pieces(self, op: Op, inputs: Sequence[Value], outputs: Sequence[Value]) -> Op:
+        copy = resized(op, inputs, outputs)
+        if op.name == "constraint":  # A piece may have fewer layers than the axes on them.
+            constraint = op.params["constraint"]
+            pairs = zip(inputs[0].shape, constraint.dims, strict=True)
+            uneven = [a for n, axes in pairs if n % group_size(axes, self._sizes) for a in axes]
+            copy.params = {"constraint": constraint.without(uneven)}
+        return copy
+
+    def _barrier(self, op: Op, dims: Sequence[int | None]) -> None:
+        """It stays one operation, since each of its results is just its operand."""
+        inputs: list[Value] = []
+        outputs: list[Value] = []
+        for before, after, dim in zip(op.inputs, op.outputs, dims, strict=True):
+            if dim is None:
+                inputs.append(self.whole(before, op.origin))
+                outputs.append(after)
+            else:
+                inputs += self.parts(before, dim, op.origin)
+                self.define(after, dim, [self._new_piece(after) for _ in range(self._count)])
+                outputs += self.pieces[after, dim]
+        self.ops.append(op.rewired(tuple(inputs), tuple(outputs)))
+
     def add(self, seen: Op, op: Op) -> None:
         """Writes `op`, which propagation saw as `seen`."""
-        taken = [_split_dim(self._layout.needed[seen, i].dims) for i in range(len(op.inputs))]
-        given = [_split_dim(self._layout.of(value).dims) for value in op.outputs]
+        taken = [layers_dim(self._layout.needed[seen, i]) for i in range(len(op.inputs))]
+        given = [layers_dim(self._layout.of(value)) for value in op.outputs]
+        if op.name == "optimization_barrier":
+            self._barrier(op, given)
+            return
         operands = [self.parts(v, dim, op.origin) for v, dim in zip(op.inputs, taken, strict=True)]
         if all(dim is None for dim in (*taken, *given)):
             self.ops.append(op)
             return
-        results = [
-            [
-                Value(v.shape, v.dtype) if dim is None else _piece_of(v, dim, self._count)
-                for _ in range(self._count)
-            ]
-            for v, dim in zip(op.outputs, given, strict=True)
-        ]
+        results = [[self._new_piece(value) for _ in range(self._count)] for value in op.outputs]
         copies = [
-            op.rewired(tuple(p[i] for p in operands), tuple(p[i] for p in results))
+            self._on_pieces(op, [p[i] for p in operands], [p[i] for p in results])
             for i in range(self._count)
         ]
-        self.ops += self._chained(op, copies) if op.name == "scan" else copies
+        is_chained = seen.name == LAYER_STACK
+        for copy in () if is_chained else copies:
+            copy.regions = tuple(resized_graph(r, self._new_piece) for r in op.regions)
+        self.ops += self._chained(op, copies) if is_chained else copies
         for value, dim, pieces in zip(op.outputs, given, results, strict=True):
             if dim is not None:
                 self.define(value, dim, pieces)
-            elif op.name != "scan":
-                self._reduce(value, pieces, op)
+            elif not is_chained:
+                self._combine(value, pieces, op)
+
+    def _combine(self, value: Value, pieces: list[Value], op: Op) -> None:
+        """Makes a result that lacks the layers' dimension from what each piece gave for it."""
+        if LAYERS in self._layout.of(value).partial:
+            self._reduce(value, pieces, op)
+        elif op.regions:  # Nothing inside mixes layers, so the result follows from none of them.
+            self.ops.append(Op("copy", (pieces[0],), (value,), {}, op.origin, lax.copy_p))
+        else:
+            raise ShardingError(
+                f"{op.origin.source}: Pipeline cannot tell how {op.name} combines the layers of a "
+                "stack. Apply it to each layer inside the scan, or give it a rule."
+            )
 
     def _chained(self, scan: Op, copies: list[Op]) -> list[Op]:
         start, carried = scan.params["constants"], scan.params["carried"]
@@ -178,32 +195,6 @@ class _Unroller:
             total = result
 
 
-def _split_dim(dims: Sequence[Sequence[str]]) -> int | None:
-    return next((dim for dim, axes in enumerate(dims) if axes), None)
-
-
-def _spread_layers(
-    graph: Graph, carried: dict[int, int], stack: Sequence[int], count: int
-) -> tuple[Graph, Layout]:
-    def from_outside(op: Op) -> Op:
-        is_opaque = op.regions or op.name.startswith(_NEEDS_ITS_OFFSET)
-        name = "layer_stack" if op.name == "scan" else "opaque" if is_opaque else op.name
-        return dataclasses.replace(
-            op, name=name, params={} if name in ("opaque", "constraint") else op.params, regions=()
-        )
-
-    seen = Graph(graph.inputs, tuple(map(from_outside, graph.ops)), graph.outputs)
-    flow, _ = build_flow(seen, carried)
-    sizes = {_LAYERS: count}
-    pins = {
-        flow.nodes[i]: Constraint.splitting(len(graph.inputs[i].shape), 0, (_LAYERS,), "")
-        for i in stack
-    }
-    splits = initial_splits(flow, pins)
-    AxisPropagation(flow, splits, pins, _LAYERS, [_LAYERS], sizes).spread_annotations()
-    return seen, lay_out(flow, splits, {}, sizes)
-
-
 def cut_stack(
     graph: Graph,
     leaves: Sequence[Leaf],
@@ -211,6 +202,7 @@ def cut_stack(
     stack: Sequence[int],
     stages: int,
     chunks: int,
+    sizes: AxisSizes,
 ) -> Stacked:
     """Cuts the `stack` inputs, and all that goes with them, into `stages * chunks` pieces."""
     count, layers = stages * chunks, graph.inputs[stack[0]].shape[0]
@@ -219,13 +211,13 @@ def cut_stack(
             f"{leaves[stack[0]].name} stacks {layers} layers, which do not divide into {stages} "
             f"stages of {chunks} chunk(s) each. Change the axis's size or the number of layers."
         )
-    seen, layout = _spread_layers(graph, carried, stack, count)
-    unroller, origin = _Unroller(layout, count), Origin()
+    seen, layout = spread_layers(graph, carried, stack, count)
+    unroller, origin = _Unroller(layout, sizes), Origin()
     inputs: list[list[Value]] = []
     for value in graph.inputs:
-        is_stacked = _split_dim(layout.of(value).dims) == 0
+        is_stacked = layers_dim(layout.of(value)) == 0
         inputs.append(
-            [_piece_of(value, 0, stages) for _ in range(stages)] if is_stacked else [value]
+            [shortened(value, 0, stages) for _ in range(stages)] if is_stacked else [value]
         )
         if is_stacked:
             unroller.define(
@@ -233,7 +225,7 @@ def cut_stack(
                 0,
                 [p for part in inputs[-1] for p in unroller.cut(part, 0, chunks, origin, PIECE)],
             )
-    for seen_op, op in zip(seen.ops, graph.ops, strict=True):
+    for seen_op, op in zip(seen, graph.ops, strict=True):
         unroller.add(seen_op, op)
     outputs: list[list[Value]] = []
     for position, value in enumerate(graph.outputs):
@@ -246,7 +238,7 @@ def cut_stack(
         groups = [pieces[stage * chunks : (stage + 1) * chunks] for stage in range(stages)]
         outputs.append(
             [
-                g[0] if chunks == 1 else unroller.join(g, 0, _piece_of(value, 0, stages), origin)
+                g[0] if chunks == 1 else unroller.join(g, 0, shortened(value, 0, stages), origin)
                 for g in groups
             ]
         )

@@ -15,7 +15,7 @@ from autoshard.passes.microbatch.unroll import Unrolled
 from autoshard.passes.pipeline import cuts
 from autoshard.passes.pipeline.chunks import Chunks
 from autoshard.passes.pipeline.options import Shape, choose_schedule
-from autoshard.passes.pipeline.programs import StageProgram, split_programs
+from autoshard.passes.pipeline.programs import StageProgram, early_effects, split_programs
 from autoshard.passes.pipeline.remat import check_remats
 from autoshard.passes.pipeline.schedules import Orders, Timed, make_orders, simulate
 from autoshard.passes.pipeline.stacks import PIECE, Stacked
@@ -146,9 +146,8 @@ def make_stages(
     }
     adding = {each: sweeps.work[sink] for sink, each in accumulators.items()}
     ops = [new for op in graph.ops for new in accumulators.get(op, (op,))]
-    once = [
-        op for op in ops if op.name not in ("start", "accumulate") and op not in timeline.repeated
-    ]
+    elsewhere = timeline.repeated.union(early_effects(timeline))
+    once = [op for op in ops if op.name not in ("start", "accumulate") and op not in elsewhere]
     totals = {each.add.outputs[0]: task[1] % stages for each, task in adding.items()}
     owned = {value: homes[owner] for value, owner in owners.items() if owner in homes}
     readers = chunks.first_readers()

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Op, Value
-from autoshard.passes.microbatch.timeline import Timeline, ancestors, is_sink
+from autoshard.passes.microbatch.timeline import Timeline, is_sink
 
 
 def find_owners(timeline: Timeline, updates: Mapping[Value, Value]) -> dict[Value, Value]:
@@ -32,12 +32,11 @@ def find_owners(timeline: Timeline, updates: Mapping[Value, Value]) -> dict[Valu
 
 def reductions_of_state(timeline: Timeline, homes: Mapping[Value, int]) -> dict[Op, int]:
     """Where to sum up state that no micro-batch touches, as for a norm: where it lies."""
-    serving = ancestors(timeline.graph, timeline.repeated)
     lies_on, stages = {value: stage for value, stage in homes.items() if value.shape}, {}
     for op in timeline.graph.ops:
         sources = [(value.nbytes, lies_on[value]) for value in op.inputs if value in lies_on]
-        if sources and op not in serving and timeline.late.isdisjoint(op.outputs):
-            if op.name.startswith("reduce_") or op.name in PRODUCTS:
+        if sources and op not in timeline.serving and timeline.late.isdisjoint(op.outputs):
+            if op.name.startswith("reduce_") or op.name in PRODUCTS or op.effectful:
                 stages[op] = max(sources)[1]
             else:
                 lies_on |= dict.fromkeys(op.outputs, max(sources)[1])

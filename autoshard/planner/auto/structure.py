@@ -15,7 +15,7 @@ from autoshard.ir.leaves import Role, covered_leaves
 from autoshard.ir.origin import Phase
 from autoshard.ir.placement import Axes, Constraint, Placement
 from autoshard.passes.compile import without_constraints
-from autoshard.passes.find_batch import find_batch
+from autoshard.passes.find_batch import count_rows, find_batch
 from autoshard.passes.flow import build_flow
 from autoshard.passes.lineage import Lineage, dim_of, is_product
 from autoshard.passes.prepare import prepare
@@ -39,12 +39,12 @@ class Structure:
         self.graph: Graph = prepare(track_indices(without_constraints(captured.graph)))
         inputs = self.graph.inputs
         try:
-            self.batch = find_batch(self.leaves, inputs, request.arguments, request.batch)
+            self.batch = find_batch(self.leaves, inputs, request)
         except ShardingError:
             if request.has_batch:
                 raise
-            self.batch = []
-        self.rows = max(inputs[self.batch[0]].shape[0], 1) if self.batch else 1
+            self.batch = {}
+        self.rows = max(count_rows(inputs, self.batch), 1) if self.batch else 1
         self.weights = [
             index
             for index, (leaf, value) in enumerate(zip(self.leaves, inputs, strict=True))
@@ -53,9 +53,7 @@ class Structure:
             and value.shape
             and (leaf.role is Role.PARAMETER or jnp.issubdtype(value.dtype, jnp.inexact))
         ]
-        ops = list(self.graph.walk())
-        self.trains = any(op.origin.phase is Phase.BACKWARD for op in ops)
-        self.has_effects = any(op.effectful for op in ops)
+        self.trains = any(op.origin.phase is Phase.BACKWARD for op in self.graph.walk())
 
     @functools.cached_property
     def sequence_length(self) -> int:

@@ -1,0 +1,125 @@
+"""Takes a pytree apart into its arrays, its NNX objects and a static rest."""
+
+import functools
+import numbers
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from autoshard.capture.local_rows import LocalRows
+from autoshard.capture.nnx_objects import is_nnx
+from autoshard.errors import ShardingError
+
+_PYTHON_NUMBERS = (bool, int, float, complex)
+_ARRAY, _OBJECT = "array", "object"
+
+
+@dataclass(frozen=True)
+class _Static:
+    """A leaf that the trace sees as it is. The type tells 1 from 1.0 and True."""
+
+    value: Any
+    type: type
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A pytree without its arrays and NNX objects.
+
+    Attributes:
+        slots: For each leaf, which of those two it was, or else its static value.
+    """
+
+    treedef: Any
+    slots: tuple[str | _Static, ...]
+
+    def fill(self, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
+        """The inverse of `separate`."""
+        sources = {_ARRAY: iter(arrays), _OBJECT: iter(objects)}
+        leaves = [next(sources[s]) if isinstance(s, str) else s.value for s in self.slots]
+        return self.treedef.unflatten(leaves)
+
+    def sort(self, items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Of one item for each leaf, those of the arrays and those of the NNX objects."""
+        pairs = list(zip(items, self.slots, strict=True))
+        return [x for x, s in pairs if s is _ARRAY], [x for x, s in pairs if s is _OBJECT]
+
+    def check_statics(self, holder: str) -> None:
+        """Refuses static leaves that would bake their arrays into the program."""
+        for value in (slot.value for slot in self.slots if isinstance(slot, _Static)):
+            name = type(value).__name__
+            attributes = () if callable(value) else jax.tree.leaves(getattr(value, "__dict__", ()))
+            if any(isinstance(attribute, jax.Array | np.ndarray) for attribute in attributes):
+                raise ShardingError(
+                    f"{holder} holds a {name} with arrays inside, but a {name} is no pytree. Use "
+                    "a dict or a NamedTuple, or register it, as with "
+                    "jax.tree_util.register_dataclass."
+                )
+
+
+@functools.cache
+def _is_array_type(cls: type) -> bool:
+    """Whatever has a shape counts, so that Refs and other libraries' tensors get an error."""
+    has_shape = hasattr(cls, "shape") and not issubclass(cls, np.dtype)
+    return has_shape or cls is LocalRows or issubclass(cls, numbers.Number)
+
+
+def is_opaque(leaf: Any) -> bool:
+    """Whether a leaf is neither an array nor a number, as a function or a string is."""
+    cls: Any = type(leaf)
+    return not _is_array_type(cls)
+
+
+def is_python_value(leaf: Any) -> bool:
+    """What `eqx.filter_jit` takes as static."""
+    return type(leaf) in _PYTHON_NUMBERS or is_opaque(leaf)
+
+
+def is_filter_jitted(function: Any) -> bool:
+    return type(function).__module__ == "equinox._jit"
+
+
+def _inside_equinox_modules(tree: Any) -> set[int]:
+    """The places of those leaves."""
+    if (equinox := sys.modules.get("equinox")) is None:
+        return set()
+    found, start = set[int](), 0
+    for node in jax.tree.leaves(tree, lambda x: is_nnx(x) or isinstance(x, equinox.Module)):
+        end = start + len(jax.tree.leaves(node, is_nnx))
+        found.update(range(start, end) if isinstance(node, equinox.Module) else ())
+        start = end
+    return found
+
+
+def separate(
+    tree: Any,
+    is_static: Callable[[Any], bool] = is_opaque,
+    is_setting: Callable[[Any], bool] = is_python_value,
+) -> tuple[Outline, list[Any], list[Any]]:
+    """A tree's outline, its arrays and numbers, and its NNX objects.
+
+    Args:
+        is_setting: Picks further static leaves inside Equinox modules, whose layers branch on
+            plain numbers and flags.
+    """
+    items, treedef = jax.tree.flatten(tree, is_leaf=is_nnx)
+    doubtful = {
+        i for i, x in enumerate(items) if not is_nnx(x) and is_setting(x) and not is_static(x)
+    }
+    settings = doubtful and doubtful & _inside_equinox_modules(tree)
+    slots: list[str | _Static] = []
+    arrays, objects = [], []
+    for place, item in enumerate(items):
+        if is_nnx(item):
+            slots.append(_OBJECT)
+            objects.append(item)
+        elif is_static(item) or place in settings:
+            slots.append(_Static(item, type(item)))
+        else:
+            slots.append(_ARRAY)
+            arrays.append(item)
+    return Outline(treedef, tuple(slots)), arrays, objects

@@ -1,0 +1,142 @@
+"""Splits a loop in two: one part for each micro-batch, and one that runs once.
+
+What a loop does with a sum over the batch, and its effects, can't repeat for each micro-batch. If
+no per-example work waits for them, they can follow in a loop of their own.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from autoshard.ir.graph import Graph, Op, Value, copied, without_dead_ops
+
+
+def _once(op: Op) -> Op:
+    """Marks control flow that time must not split."""
+    regions = tuple(map(copied, op.regions))
+    return dataclasses.replace(op, params={**op.params, "once": True}, regions=regions, facts=None)
+
+
+def find_tail(scan: Op, first: Collection[Op], slots: Collection[int]) -> tuple[set[Op], set[int]]:
+    """The body's operations and the carries that follow from `first` and from those at `slots`."""
+    (body,), start = scan.regions, scan.params["constants"]
+    tail, carries = set(first), set(slots)
+    while True:
+        made = {body.inputs[start + slot] for slot in carries}
+        for op in body.ops:
+            if op in tail or not made.isdisjoint(op.inputs):
+                tail.add(op)
+                made.update(op.outputs)
+        found = {slot for slot in range(scan.params["carried"]) if body.outputs[slot] in made}
+        if found <= carries:
+            return tail, carries
+        carries |= found
+
+
+def _part(
+    scan: Op,
+    ops: Sequence[Op],
+    slots: Sequence[int],
+    rows: Sequence[tuple[Value, Value]],
+    stacks: Sequence[tuple[Value, Value]],
+) -> Op:
+    """A scan of some of the body, with the carries at `slots`.
+
+    Args:
+        rows: Further stacked operands, each with the value of its row.
+        stacks: Its stacked results, likewise.
+    """
+    (body,), start, carried = scan.regions, scan.params["constants"], scan.params["carried"]
+    results = [*((scan.outputs[slot], body.outputs[slot]) for slot in slots), *stacks]
+    used = {row for _, row in results}.union(*(op.inputs for op in ops))
+    given = list(zip(scan.inputs, body.inputs, strict=True))
+    constants = [pair for pair in given[:start] if pair[1] in used]
+    sliced = [pair for pair in (*given[start + carried :], *rows) if pair[1] in used]
+    operands = [*constants, *(given[start + slot] for slot in slots), *sliced]
+    region = Graph(tuple(v for _, v in operands), tuple(ops), tuple(v for _, v in results))
+    return dataclasses.replace(
+        scan,
+        inputs=tuple(value for value, _ in operands),
+        outputs=tuple(value for value, _ in results),
+        params={**scan.params, "constants": len(constants), "carried": len(slots)},
+        regions=(region,),
+        effectful=any(op.effectful for op in ops),
+    )
+
+
+def split_scan(scan: Op, tail: Collection[Op], carries: Collection[int]) -> list[Op]:
+    """Two scans. The first stacks what the second, which runs `tail`, reads of it."""
+    (body,), start, carried = scan.regions, scan.params["constants"], scan.params["carried"]
+    head_ops = [op for op in body.ops if op not in tail]
+    tail_ops = [op for op in body.ops if op in tail]
+    head_slots = [slot for slot in range(carried) if slot not in carries]
+    of_head = {body.inputs[start + slot] for slot in head_slots}
+    of_head.update(value for op in head_ops for value in op.outputs)
+    of_tail = {body.inputs[start + slot] for slot in carries}
+    of_tail.update(value for op in tail_ops for value in op.outputs)
+    stacks = list(zip(scan.outputs[carried:], body.outputs[carried:], strict=True))
+    head_stacks = [pair for pair in stacks if pair[1] not in of_tail]
+    stacked = {row: stack for stack, row in head_stacks}
+    read = [value for op in tail_ops for value in op.inputs]
+    for value in (*read, *(body.outputs[slot] for slot in sorted(carries))):
+        if value in of_head and value not in stacked:
+            stacked[value] = Value((scan.params["length"], *value.shape), value.dtype)
+            head_stacks.append((stacked[value], value))
+    handed = [(stack, row) for row, stack in stacked.items() if row in of_head]
+    tail_stacks = [pair for pair in stacks if pair[1] in of_tail]
+    return [
+        _part(scan, head_ops, head_slots, (), head_stacks),
+        _once(_part(scan, tail_ops, sorted(carries), handed, tail_stacks)),
+    ]
+
+
+def _without_effects(op: Op) -> Op | None:
+    """None if its results depend on an effect's."""
+    if not op.effectful:
+        return op
+    regions = []
+    for region in op.regions:
+        kept, needed = [], set(region.outputs)
+        for inner in reversed(region.ops):
+            if not needed.isdisjoint(inner.outputs):
+                if (pure := _without_effects(inner)) is None:
+                    return None
+                kept.append(pure)
+                needed.update(inner.inputs)
+        regions.append(Graph(region.inputs, tuple(reversed(kept)), region.outputs))
+    is_open = regions and op.name != "shard_map"
+    return dataclasses.replace(op, regions=tuple(regions), effectful=False) if is_open else None
+
+
+def _only_effects(op: Op) -> Op:
+    """A loop or branch with no more operands and carries than its effects need."""
+    if op.name == "cond":
+        regions = [without_dead_ops(Graph(r.inputs, r.ops, ())) for r in op.regions]
+        return op.rewired(op.inputs, (), tuple(regions))
+    *tests, body = op.regions
+    start, carried = op.params["constants"], op.params["carried"]
+    slots: list[int] = []
+    while True:
+        pruned = Graph(body.inputs, body.ops, tuple(body.outputs[slot] for slot in slots))
+        regions = [*tests, without_dead_ops(pruned)]
+        read = {v for r in regions for inner in r.ops for v in inner.inputs}
+        read.update(value for region in regions for value in region.outputs)
+        kept = [i for i in range(len(op.inputs)) if any(r.inputs[i] in read for r in regions)]
+        needed = sorted({*slots, *(i - start for i in kept if start <= i < start + carried)})
+        if needed == slots:
+            break
+        slots = needed
+    kept = sorted({*kept, *(start + slot for slot in slots)})
+    counts = {"constants": sum(i < start for i in kept), "carried": len(slots)}
+    return dataclasses.replace(
+        op,
+        inputs=tuple(op.inputs[i] for i in kept),
+        outputs=tuple(Value(op.outputs[slot].shape, op.outputs[slot].dtype) for slot in slots),
+        params={**op.params, **counts},
+        regions=tuple(Graph(tuple(r.inputs[i] for i in kept), r.ops, r.outputs) for r in regions),
+    )
+
+
+def split_off_effects(op: Op) -> list[Op] | None:
+    """A copy for the results and one for the effects, which computes again what those need."""
+    pure = _without_effects(op)
+    return None if pure is None else [pure, _once(_only_effects(op))]

@@ -1,0 +1,88 @@
+"""Whether scaling each term of a sum gives what scaling the sum would.
+
+It doesn't if the factor is infinite, as after a division by a count of zero: terms of both signs,
+or zeros, then add up to NaN where the finished sum gives an infinity that a clip would catch.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+
+from autoshard.ir.flops import PRODUCTS
+from autoshard.ir.graph import Value
+from autoshard.passes.flow import Flow, Kind, Node
+
+_POLES = frozenset({"rsqrt", "reciprocal", "log", "log1p", "pow"})
+_BOUNDED = frozenset({"tanh", "logistic", "sin", "cos", "erf", "sign", "clamp"})
+_NORMALISERS = frozenset({"reduce_sum", "broadcast_in_dim", "reshape", "add"})
+
+
+def _constant(flow: Flow, value: Value) -> np.ndarray | None:
+    """The number that fills `value`, if it is one."""
+    while value.literal is None:
+        node = flow.producers[value]
+        is_copy = node.op and node.op.name in ("broadcast_in_dim", "convert_element_type")
+        if not (is_copy or node.kind is Kind.INVARIANT):
+            return None
+        value = node.operands[0]
+    return value.literal
+
+
+def _is_safe_divisor(flow: Flow, value: Value) -> bool:
+    if (number := _constant(flow, value)) is not None:
+        return bool(abs(number) > 0)
+    node = flow.producers[value]
+    floors = (
+        [_constant(flow, v) for v in node.operands] if node.op and node.op.name == "max" else []
+    )
+    return any(floor is not None and floor > 0 for floor in floors)
+
+
+def _is_share(flow: Flow, quotient: Node) -> bool:
+    """Whether it divides by the sum of its own numerator, as a softmax does."""
+    part, total = quotient.operands
+    while total is not part:
+        node = flow.producers.get(total)
+        if node is None or node.op is None or node.op.name not in _NORMALISERS:
+            return False
+        total = node.operands[0]
+    return True
+
+
+def _may_be_infinite(flow: Flow, factor: Value) -> bool:
+    """Whether finite inputs can make it so, through an operation with a pole."""
+    pending, seen = [factor], {factor}
+    while pending:
+        value = pending.pop()
+        if value.literal is not None:
+            if not np.isfinite(value.literal):
+                return True
+            continue
+        node = flow.producers[value]
+        name = node.op.name if node.op else ""
+        is_finite = name in _BOUNDED or not jnp.issubdtype(value.dtype, jnp.inexact)
+        if is_finite or node.kind is Kind.INPUT or name in PRODUCTS:
+            continue
+        if name == "div" and _is_share(flow, node):
+            continue
+        if name == "div":
+            if not _is_safe_divisor(flow, node.operands[1]):
+                return True
+        elif name in _POLES or (node.op and name == "integer_pow" and node.op.params["y"] < 0):
+            return True
+        pending += [operand for operand in node.operands if operand not in seen]
+        seen.update(node.operands)
+    return False
+
+
+def scales_each_term_alike(flow: Flow, node: Node, index: int) -> bool:
+    """For a linear node whose operand `index` is a partial sum."""
+    if node.op is None or node.op.name not in ("mul", "div"):
+        return True
+    dtype, other = node.results[0].dtype, node.operands[1 - index]
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return True
+    if jnp.finfo(dtype).maxexp < np.finfo(np.float32).maxexp:
+        return False  # In float16, a scaled term can overflow or vanish where the sum would not.
+    if node.op.name == "div":
+        return _is_safe_divisor(flow, other)
+    return not _may_be_infinite(flow, other)
