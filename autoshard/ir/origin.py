@@ -63,6 +63,13 @@ class Origin:
                     break  # Frames beyond this one called the step and are no part of it.
         return self.caller.source if self.caller else "unknown:0"
 
+    @property
+    def derivatives(self) -> list[str]:
+        """Each "jvp" and "transpose" that it is under, outermost first."""
+        scopes = self.name_stack.stack if self.name_stack else ()
+        own = [scope.name for scope in scopes if scope.name in ("jvp", "transpose")]
+        return [*self.caller.derivatives, *own] if self.caller else own
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Definition(Origin):

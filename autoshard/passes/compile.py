@@ -26,7 +26,7 @@ from autoshard.passes.partition import partition
 from autoshard.passes.pipeline.branches import open_model_wrappers, open_update_branches
 from autoshard.passes.pipeline.manual_axes import within_stages
 from autoshard.passes.pipeline.options import chunks_for_each_stage
-from autoshard.passes.pipeline.remat import WideRemat
+from autoshard.passes.pipeline.remat import WideRemat, merge_reruns
 from autoshard.passes.pipeline.shapes import model_weights, shape_pipeline
 from autoshard.passes.pipeline.stages import Staged, make_stages
 from autoshard.passes.place import Placed, place, with_inner_constraints
@@ -86,6 +86,7 @@ def _prepared(captured: Captured, target: Target, request: Request) -> tuple[Gra
         graph = checked("within_stages", within_stages(graph, stages), sizes)
     if target.lowering == "shard_map":
         graph = checked("open_shard_maps", open_shard_maps(graph), sizes)
+    graph = checked("track_indices", track_indices(graph), sizes)
     if pipeline:
         batch = find_batch(captured.leaves, graph.inputs, request)
         count = group_size(pipeline.axes, sizes)
@@ -93,6 +94,7 @@ def _prepared(captured: Captured, target: Target, request: Request) -> tuple[Gra
         graph = checked("open_update_branches", open_update_branches(graph), sizes)
         graph, notes = open_model_wrappers(graph, model_weights(captured.leaves, batch), count)
         checked("open_model_wrappers", graph, sizes)
+        graph = checked("merge_reruns", merge_reruns(graph), sizes)
     if pipeline or request.microbatch:
         graph = checked("without_barrier_ties", without_barrier_ties(graph), sizes)
     if request.fsdp and request.fsdp.stage == 3:
@@ -100,7 +102,7 @@ def _prepared(captured: Captured, target: Target, request: Request) -> tuple[Gra
         weights = {v for v, leaf in pairs if leaf.role is not Role.STATE or len(v.shape) > 1}
         graph = release_weights(graph, weights, stay_listed=pipeline is not None)
         checked("release_weights", graph, sizes)
-    return checked("track_indices", track_indices(graph), sizes), notes
+    return graph, notes
 
 
 def _partitioned(graph: Graph, layout: Layout, captured: Captured) -> tuple[Graph, set[Value]]:

@@ -23,6 +23,7 @@ from autoshard.passes.microbatch.rounds import with_fewest_rounds
 from autoshard.passes.propagate import Splits
 from autoshard.passes.readable import small_results
 from autoshard.passes.request import Request
+from autoshard.passes.shard_maps import follow_edges_order
 from autoshard.passes.spread import Spreader
 
 
@@ -160,6 +161,7 @@ def place(
             given[index] = _over_time(given[index], leaves[index], dim, rows, sizes, request)
     constraints = with_inner_constraints(flow, {flow.nodes[i]: c for i, c in given.items()})
     splits = spreader.spread(constraints, batch, batch_axes, sizes)
+    follow_edges_order(flow, splits)
     sharding = None
     if fsdp:
         once_a_step = is_staged or (has_time and fsdp.stage == 1)

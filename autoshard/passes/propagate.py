@@ -66,8 +66,7 @@ def _first_open_factor(node: Node, axis: str) -> int:
 
 def _leaves_shard_map(node: Node) -> bool:
     """Its rows may be the batch's, though nothing inside was split."""
-    is_exit = node.op is not None and node.op.name in (LEAVE, "shard_map") and bool(node.results)
-    return is_exit and node.op is not None and node.op.origin.phase is not Phase.BACKWARD
+    return node.op is not None and node.op.name in (LEAVE, "shard_map") and bool(node.results)
 
 
 class AxisPropagation:

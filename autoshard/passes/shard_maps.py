@@ -7,8 +7,10 @@ name the shard_map's axes, which propagation keeps off them.
 import dataclasses
 
 from autoshard.ir.graph import Graph, Op, substitute, without_dead_ops
+from autoshard.passes.flow import Flow, Kind
+from autoshard.passes.propagate import Splits
 from autoshard.rules.callbacks import CALLBACKS
-from autoshard.rules.manual import ENTER, LEAVE
+from autoshard.rules.manual import EDGES, ENTER, LEAVE
 
 
 def _opened(op: Op) -> list[Op]:
@@ -46,3 +48,26 @@ def open_shard_maps(graph: Graph) -> Graph:
         else:
             ops += _opened(op)
     return without_dead_ops(Graph(graph.inputs, tuple(ops), graph.outputs))
+
+
+def follow_edges_order(flow: Flow, splits: Splits) -> None:
+    """Where a shard_map's axes share a dimension with others, puts them first around it too.
+
+    Its residuals are stacked over all of its axes. Reordering those around time would gather time.
+    """
+    edges = [node for node in flow.nodes if node.op is not None and node.op.name in EDGES]
+    pending, settled = list(edges), set(edges)
+    while pending:
+        node = pending.pop()
+        placements = [p for side in node.rule.placements(splits[node]) for p in side]
+        for value, placement in zip((*node.operands, *node.results), placements, strict=True):
+            orders = {frozenset(axes): axes for axes in placement.dims if len(axes) > 1}
+            if not orders:
+                continue
+            for other in (flow.producers[value], *(n for n, _ in flow.consumers.get(value, ()))):
+                split = tuple(orders.get(frozenset(axes), axes) for axes in splits[other])
+                is_free = other not in settled and other.kind is not Kind.INPUT
+                if is_free and not other.constraint and split != splits[other]:
+                    splits[other] = split
+                    settled.add(other)
+                    pending.append(other)

@@ -10,11 +10,33 @@ import jax.numpy as jnp
 import numpy as np
 
 from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.placement import Axes
 from autoshard.rules.gather_scatter import OwnRow
+from autoshard.rules.manual import EDGES, ENTER, LEAVE
 
 _NEVER = "never"
-Fact = OwnRow | list[OwnRow | None] | str
-"""Of an index; of each component along an index vector's last dimension; or of a false test."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfShards:
+    """Holds for each shard of an array that left a shard_map split as `dims`."""
+
+    fact: "Fact"
+    dims: tuple[Axes, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByBranch:
+    """What holds for a cond's result if `index` chose each branch."""
+
+    index: Value
+    facts: "tuple[Fact | None, ...]"
+
+
+Fact = OwnRow | list[OwnRow | None] | str | _OfShards | _ByBranch
+"""Of an index; of each component along an index vector's last dimension; of a false test; or of a
+residual on its way to the backward pass.
+"""
 
 
 def _can_count_to(dtype: np.dtype, length: int) -> bool:
@@ -69,21 +91,40 @@ def _infer(op: Op, known: list[Fact | None]) -> Fact | None:
             return [c for pair in zip(op.inputs, known, strict=True) for c in _components(*pair)]
         case "copy" | "constraint", _:
             return first
+        case name, _OfShards(fact, dims) if name == ENTER:
+            return fact if dims == op.params["dims"] else None
+        case name, _ if name in EDGES and first and not any(op.params["dims"]):
+            return first
+        case name, _ if name == LEAVE and first:
+            return _OfShards(first, op.params["dims"])
     return None
 
 
-def track_indices(graph: Graph, given: dict[Value, Fact | None] | None = None) -> Graph:
-    """Sets `facts` on gathers and scatters: an `OwnRow` or None for each index component."""
-    facts = dict(given or {})
+def _track_branches(cond: Op, facts: dict[Value, Fact | None]) -> Op:
+    index, regions = cond.inputs[0], []
+    for branch, region in enumerate(cond.regions):
+        for outer, inner in zip(cond.inputs[1:], region.inputs, strict=True):
+            fact = facts.get(outer)
+            if isinstance(fact, _ByBranch) and fact.index is index:
+                fact = fact.facts[branch]
+            facts[inner] = fact
+        regions.append(_track(region, facts))
+    for position, result in enumerate(cond.outputs):
+        found = tuple(facts.get(region.outputs[position]) for region in regions)
+        facts[result] = _ByBranch(index, found) if any(found) else None
+    return cond.rewired(cond.inputs, regions=tuple(regions))
+
+
+def _track(graph: Graph, facts: dict[Value, Fact | None]) -> Graph:
     ops = []
     for op in graph.ops:
         known = [facts.get(value) for value in op.inputs]
-        if op.regions and op.name != "shard_map":
-            passed = known[1:] if op.name == "cond" else known[: op.params["constants"]]
-            regions = [
-                track_indices(r, dict(zip(r.inputs, passed, strict=False))) for r in op.regions
-            ]
-            op = op.rewired(op.inputs, regions=tuple(regions))
+        if op.name == "cond":
+            op = _track_branches(op, facts)
+        elif op.regions and op.name != "shard_map":
+            for region in op.regions:
+                facts.update(zip(region.inputs, known[: op.params["constants"]], strict=False))
+            op = op.rewired(op.inputs, regions=tuple(_track(r, facts) for r in op.regions))
         elif op.name == "optimization_barrier":
             facts.update(zip(op.outputs, known, strict=True))
         elif op.name == "gather" or op.name.startswith("scatter"):
@@ -93,3 +134,8 @@ def track_indices(graph: Graph, given: dict[Value, Fact | None] | None = None) -
             facts[op.outputs[0]] = fact
         ops.append(op)
     return Graph(graph.inputs, tuple(ops), graph.outputs)
+
+
+def track_indices(graph: Graph) -> Graph:
+    """Sets `facts` on gathers and scatters: an `OwnRow` or None for each index component."""
+    return _track(graph, {})

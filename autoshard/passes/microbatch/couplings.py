@@ -34,6 +34,8 @@ class HiddenCouplings(Exception):
         enclosed: The uses inside control flow that need a value of the whole batch, each with a
             function from an obstacle to the error.
         recomputed: The operands that a remat computes again.
+        waiting: The operands that hold up a per-example loop or cond until a sum is finished,
+            though nothing per-example needs them, as with a running auxiliary loss.
         repeating_effects: The loops and branches that have both effects and per-example work.
         on_rows: The operations that time splits, or that hold one.
         serving: The operations that per-example work waits for.
@@ -41,9 +43,10 @@ class HiddenCouplings(Exception):
 
     enclosed: Mapping[Use, Callable[[str], CouplingError]]
     recomputed: Collection[tuple[Op, int]]
+    waiting: Collection[Use]
     repeating_effects: Collection[Op]
     on_rows: set[Op]
-    serving: Collection[Op]
+    serving: set[Op]
 
 
 def _holds_any(op: Op, ops: set[Op]) -> bool:
@@ -84,15 +87,29 @@ class Couplings:
         self.rounds = max((self._round[node] for node in self._per_example), default=0)
 
     def _check_nothing_is_hidden(self) -> None:
-        timed = {node.op for node in self._per_example if node.op}
         loops = {node.op for node in self._flow.nodes if node.op and node.op.regions}
-        effects = {op for op in loops if op.effectful and _holds_any(op, timed)}
-        if self._enclosed or self._recomputed or effects:
-            split = (n for n in self._per_example if any(TIME in p.axes for p in self._lies(n)))
-            on_rows = {node.op for node in split if node.op}
-            on_rows.update([op for op in loops if _holds_any(op, on_rows)])
-            serving = {node.op for node in self._ancestors(self._per_example) if node.op}
-            raise HiddenCouplings(self._enclosed, self._recomputed, effects, on_rows, serving)
+        if not (loops or self._recomputed):
+            return
+        split = [n for n in self._per_example if any(TIME in p.axes for p in self._lies(n))]
+        timed, on_rows = ({n.op for n in nodes if n.op} for nodes in (self._per_example, split))
+        timed.update([op for op in loops if _holds_any(op, timed)])
+        on_rows.update([op for op in loops if _holds_any(op, on_rows)])
+        serving = self._ancestors(split)
+        effects = {op for op in loops & timed if op.effectful}
+        may_split = {
+            op for op in on_rows if op.name in ("scan", "cond") and "may_wait" not in op.params
+        }
+        waiting = {
+            node.uses[0]
+            for node in self._flow.nodes
+            if node.op in may_split and node.results and node.uses[0][0] is node.op
+            if self._round[node] and node not in serving
+        }
+        if self._enclosed or self._recomputed or effects or waiting:
+            served = {node.op for node in serving if node.op}
+            raise HiddenCouplings(
+                self._enclosed, self._recomputed, waiting, effects, on_rows, served
+            )
 
     def _lies(self, node: Node) -> list[Placement]:
         return [*map(self.layout.of, node.results), *(self.layout.needed[u] for u in node.uses)]

@@ -2,14 +2,15 @@
 branches that run for each micro-batch.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from autoshard.errors import CouplingError
-from autoshard.ir.graph import Graph, Op, without_dead_ops
+from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
 from autoshard.ir.origin import Phase
 from autoshard.passes.microbatch.couplings import HiddenCouplings
-from autoshard.passes.microbatch.fission import find_tail, split_off_effects, split_scan
+from autoshard.passes.microbatch.fission import find_tail, split, split_off_effects
 from autoshard.passes.microbatch.recomputed import keep_from_forward_pass
 from autoshard.passes.microbatch.unroll import MOST_ITERATIONS, can_unroll, unroll
 
@@ -26,17 +27,30 @@ class _Exposer:
         users = {user for region in op.regions for user in (region, *region.ops)}
         return [error for (user, _), error in self._hidden.enclosed.items() if user in users]
 
-    def _split_scan(self, scan: Op) -> list[Op] | None:
-        hidden, (body,) = self._hidden, scan.regions
+    def _must_change(self, op: Op) -> bool:
+        return op in self._hidden.repeating_effects or bool(self._errors(op))
+
+    def _waiting_inputs(self, op: Op) -> list[Value]:
+        """Its regions' inputs that come only after a sum over the batch, or that carry one."""
+        hidden, skipped = self._hidden, int(op.name == "cond")
+        places = [i - skipped for i in range(len(op.inputs)) if (op, i) in hidden.waiting]
+        if op.name == "scan":
+            slots = [
+                i for i in range(op.params["carried"]) if (op.regions[0], i) in hidden.enclosed
+            ]
+            places += [op.params["constants"] + slot for slot in slots]
+        return [region.inputs[place] for region in op.regions for place in places]
+
+    def _split(self, op: Op) -> list[Op] | None:
+        hidden, inside = self._hidden, [inner for region in op.regions for inner in region.ops]
         waiting = {user for user, _ in hidden.enclosed}
-        first = [op for op in body.ops if op in waiting or op.effectful]
-        slots = [i for i in range(scan.params["carried"]) if (body, i) in hidden.enclosed]
-        tail, carries = find_tail(scan, first, slots)
-        if not (tail or carries) or not hidden.on_rows.isdisjoint(tail):
+        first = [inner for inner in inside if inner in waiting or inner.effectful]
+        tail = find_tail(op, first, self._waiting_inputs(op))
+        if not (tail.ops or tail.values) or not hidden.on_rows.isdisjoint(tail.ops):
             return None
         # Unrolled, a coupling's recomputation can merge with the forward pass.
-        is_coupling = any(op in hidden.serving for op in tail)
-        return None if is_coupling and can_unroll(scan) else split_scan(scan, tail, carries)
+        is_coupling = not hidden.serving.isdisjoint(tail.ops)
+        return None if is_coupling and can_unroll(op) else split(op, tail)
 
     def _refusal(self, op: Op) -> CouplingError:
         where = f"inside a {op.name}, which cannot be split in two passes"
@@ -64,10 +78,12 @@ class _Exposer:
             regions = op.regions if op.name == "shard_map" else tuple(map(self.rewrite, op.regions))
             if regions != op.regions:
                 ops.append(op.rewired(op.inputs, regions=regions))
-            elif not (op in self._hidden.repeating_effects or (regions and self._errors(op))):
+            elif not (regions and (self._must_change(op) or self._waiting_inputs(op))):
                 ops.append(op)
-            elif op.name == "scan" and (parts := self._split_scan(op)):
+            elif op.name != "while" and (parts := self._split(op)):
                 ops += parts
+            elif not self._must_change(op):  # It waits for the sum, at the cost of a second pass.
+                ops.append(dataclasses.replace(op, params={**op.params, "may_wait": True}))
             elif can_unroll(op):
                 self._note(op, "is unrolled" if op.name == "scan" else "runs every branch")
                 unrolled.add(op)
@@ -102,7 +118,7 @@ def with_couplings_exposed(graph: Graph, place: Callable[[Graph], Placed]) -> tu
         else:
             placed.notes.extend(notes)
             return graph, placed
-        if hidden.enclosed or hidden.repeating_effects:
+        if hidden.enclosed or hidden.repeating_effects or hidden.waiting:
             exposer = _Exposer(hidden)
             graph = exposer.rewrite(graph)
             notes |= dict.fromkeys(exposer.notes)

@@ -1,13 +1,15 @@
-"""Splits a loop in two: one part for each micro-batch, and one that runs once.
+"""Splits a loop or a cond in two: a head for each micro-batch, and a tail that runs once.
 
-What a loop does with a sum over the batch, and its effects, can't repeat for each micro-batch. If
-no per-example work waits for them, they can follow in a loop of their own.
+What it does with a sum over the batch, and its effects, can't repeat for each micro-batch. If no
+per-example work waits for them, they can follow in a loop or cond of their own.
 """
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from autoshard.ir.graph import Graph, Op, Value, copied, without_dead_ops
+from autoshard.passes.microbatch.unroll import zeros_like
 
 
 def _once(op: Op) -> Op:
@@ -16,20 +18,29 @@ def _once(op: Op) -> Op:
     return dataclasses.replace(op, params={**op.params, "once": True}, regions=regions, facts=None)
 
 
-def find_tail(scan: Op, first: Collection[Op], slots: Collection[int]) -> tuple[set[Op], set[int]]:
-    """The body's operations and the carries that follow from `first` and from those at `slots`."""
-    (body,), start = scan.regions, scan.params["constants"]
-    tail, carries = set(first), set(slots)
+@dataclass
+class Tail:
+    """Operations of a scan's or a cond's regions, and the values that only they may have."""
+
+    ops: set[Op]
+    values: set[Value]
+
+
+def find_tail(op: Op, first: Collection[Op], inputs: Collection[Value]) -> Tail:
+    """All in the regions that follows from the `first` operations, or from these inputs."""
+    tail = Tail(set(first), set(inputs))
     while True:
-        made = {body.inputs[start + slot] for slot in carries}
-        for op in body.ops:
-            if op in tail or not made.isdisjoint(op.inputs):
-                tail.add(op)
-                made.update(op.outputs)
-        found = {slot for slot in range(scan.params["carried"]) if body.outputs[slot] in made}
-        if found <= carries:
-            return tail, carries
-        carries |= found
+        for inner in (inner for region in op.regions for inner in region.ops):
+            if inner in tail.ops or not tail.values.isdisjoint(inner.inputs):
+                tail.ops.add(inner)
+                tail.values.update(inner.outputs)
+        if op.name == "cond":
+            return tail
+        body, start = op.regions[0], op.params["constants"]
+        carries = zip(body.inputs[start:], body.outputs[: op.params["carried"]], strict=False)
+        if (found := {now for now, then in carries if then in tail.values}) <= tail.values:
+            return tail
+        tail.values |= found
 
 
 def _part(
@@ -63,30 +74,79 @@ def _part(
     )
 
 
-def split_scan(scan: Op, tail: Collection[Op], carries: Collection[int]) -> list[Op]:
-    """Two scans. The first stacks what the second, which runs `tail`, reads of it."""
+def _split_scan(scan: Op, tail: Tail) -> list[Op]:
+    """The head stacks what the tail reads of it."""
     (body,), start, carried = scan.regions, scan.params["constants"], scan.params["carried"]
-    head_ops = [op for op in body.ops if op not in tail]
-    tail_ops = [op for op in body.ops if op in tail]
+    head_ops = [op for op in body.ops if op not in tail.ops]
+    tail_ops = [op for op in body.ops if op in tail.ops]
+    carries = [slot for slot in range(carried) if body.inputs[start + slot] in tail.values]
     head_slots = [slot for slot in range(carried) if slot not in carries]
     of_head = {body.inputs[start + slot] for slot in head_slots}
     of_head.update(value for op in head_ops for value in op.outputs)
-    of_tail = {body.inputs[start + slot] for slot in carries}
-    of_tail.update(value for op in tail_ops for value in op.outputs)
     stacks = list(zip(scan.outputs[carried:], body.outputs[carried:], strict=True))
-    head_stacks = [pair for pair in stacks if pair[1] not in of_tail]
+    head_stacks = [pair for pair in stacks if pair[1] not in tail.values]
     stacked = {row: stack for stack, row in head_stacks}
     read = [value for op in tail_ops for value in op.inputs]
-    for value in (*read, *(body.outputs[slot] for slot in sorted(carries))):
+    for value in (*read, *(body.outputs[slot] for slot in carries)):
         if value in of_head and value not in stacked:
             stacked[value] = Value((scan.params["length"], *value.shape), value.dtype)
             head_stacks.append((stacked[value], value))
     handed = [(stack, row) for row, stack in stacked.items() if row in of_head]
-    tail_stacks = [pair for pair in stacks if pair[1] in of_tail]
+    tail_stacks = [pair for pair in stacks if pair[1] in tail.values]
     return [
         _part(scan, head_ops, head_slots, (), head_stacks),
-        _once(_part(scan, tail_ops, sorted(carries), handed, tail_stacks)),
+        _once(_part(scan, tail_ops, carries, handed, tail_stacks)),
     ]
+
+
+def _cond_of(
+    cond: Op, operands: Sequence[Value], regions: Sequence[Graph], results: Sequence[Value]
+) -> Op:
+    """Takes only those of the `operands` that a region reads."""
+    read = {
+        v for r in regions for values in (r.outputs, *(op.inputs for op in r.ops)) for v in values
+    }
+    kept = [i for i in range(len(operands)) if any(r.inputs[i] in read for r in regions)]
+    return dataclasses.replace(
+        cond,
+        inputs=(cond.inputs[0], *(operands[i] for i in kept)),
+        outputs=tuple(results),
+        regions=tuple(
+            copied(Graph(tuple(r.inputs[i] for i in kept), r.ops, r.outputs)) for r in regions
+        ),
+        effectful=any(op.effectful for region in regions for op in region.ops),
+    )
+
+
+def _split_cond(cond: Op, tail: Tail) -> list[Op]:
+    """The head returns what any branch's tail reads of it, with zeros for the other branches."""
+    positions = range(len(cond.outputs))
+    late = [i for i in positions if any(r.outputs[i] in tail.values for r in cond.regions)]
+    early = [i for i in positions if i not in late]
+    handed: dict[Value, Graph] = {}
+    for region in cond.regions:
+        read = {v for op in region.ops if op in tail.ops for v in op.inputs}
+        read.update(region.outputs[i] for i in late)
+        made = (v for op in region.ops if op not in tail.ops for v in op.outputs)
+        handed |= {value: region for value in made if value in read}
+    heads, tails = [], []
+    for region in cond.regions:
+        zeros = [zeros_like(v, cond.origin) for v, own in handed.items() if own is not region]
+        ops = (*(op for op in region.ops if op not in tail.ops), *zeros)
+        heads.append(Graph(region.inputs, ops, (*(region.outputs[i] for i in early), *handed)))
+        ops = tuple(op for op in region.ops if op in tail.ops)
+        tails.append(Graph((*region.inputs, *handed), ops, tuple(region.outputs[i] for i in late)))
+    between = [Value(value.shape, value.dtype) for value in handed]
+    operands = cond.inputs[1:]
+    return [
+        _cond_of(cond, operands, heads, [*(cond.outputs[i] for i in early), *between]),
+        _once(_cond_of(cond, [*operands, *between], tails, [cond.outputs[i] for i in late])),
+    ]
+
+
+def split(op: Op, tail: Tail) -> list[Op]:
+    """The head and the tail of a scan or a cond."""
+    return _split_cond(op, tail) if op.name == "cond" else _split_scan(op, tail)
 
 
 def _without_effects(op: Op) -> Op | None:

@@ -6,14 +6,17 @@ from autoshard.ir.graph import Graph, Op, Value, substitute
 from autoshard.rules.callbacks import is_ordered
 
 
-def without_barrier_ties(graph: Graph) -> Graph:
+def without_barrier_ties(graph: Graph, is_region: bool = False) -> Graph:
     """Gives each operand of the user's barriers one of its own, and the step's inputs none.
 
     One barrier would make weights per-example values, rows wait for a sum over the batch, and all
     its operands meet on one stage.
     """
-    ops, same, inputs = [], dict[Value, Value](), set(graph.inputs)
+    ops, same, inputs = [], dict[Value, Value](), set(() if is_region else graph.inputs)
     for op in graph.ops:
+        if op.regions and op.name != "shard_map":
+            regions = tuple(without_barrier_ties(r, is_region=True) for r in op.regions)
+            op = op.rewired(op.inputs, regions=regions)
         if op.name != "optimization_barrier" or op.params["of_remat"]:
             ops.append(op)
             continue

@@ -15,6 +15,7 @@ from autoshard.ir.graph import Graph, Op, Value, copied, without_dead_ops
 from autoshard.ir.origin import Origin
 
 MOST_ITERATIONS = 256
+_ONCE = {"once": True}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -68,7 +69,9 @@ class _Writer:
             if holder.name == "scan":
                 op.origin = _inside(op.origin, holder)
             elif op.effectful:
-                op = _guarded(op, holder, holder.regions.index(region))
+                op = _guarded(
+                    op, holder.inputs[0], holder.regions.index(region), len(holder.regions)
+                )
             self.ops.append(op)
         return list(self.current(body.outputs))
 
@@ -100,22 +103,33 @@ def _inside(origin: Origin, loop: Op) -> Unrolled:
     return Unrolled(**fields, loop=loop)
 
 
-def _zeros(result: Value, origin: Origin) -> Op:
+def zeros_like(result: Value, origin: Origin) -> Op:
     zero = Value((), result.dtype, np.zeros((), result.dtype))
     params = {"shape": result.shape, "broadcast_dimensions": (), "sharding": None}
     return Op("broadcast_in_dim", (zero,), (result,), params, origin, lax.broadcast_in_dim_p)
 
 
-def _guarded(op: Op, cond: Op, branch: int) -> Op:
-    """A cond that has the effect of `op` only in its own branch, and else gives zeros."""
-    inputs = tuple(Value(value.shape, value.dtype) for value in op.inputs)
-    zeros = tuple(_zeros(value, op.origin) for value in op.outputs)
-    regions = tuple(
-        copied(Graph(inputs, (op.rewired(inputs),) if i == branch else zeros, op.outputs))
-        for i in range(len(cond.regions))
-    )
-    operands = (cond.inputs[0], *op.inputs)
-    return Op("cond", operands, op.outputs, {"once": True}, cond.origin, None, regions, True)
+def _guarded(op: Op, index: Value, branch: int, branches: int) -> Op:
+    """`op` with each of its effects in a cond, which has it only if `index` is `branch`."""
+    if op.name not in ("scan", "cond"):
+        inputs = tuple(Value(value.shape, value.dtype) for value in op.inputs)
+        zeros = tuple(zeros_like(value, op.origin) for value in op.outputs)
+        regions = tuple(
+            copied(Graph(inputs, (op.rewired(inputs),) if i == branch else zeros, op.outputs))
+            for i in range(branches)
+        )
+        return Op("cond", (index, *op.inputs), op.outputs, _ONCE, op.origin, None, regions, True)
+
+    def with_guards(region: Graph) -> Graph:
+        inside = Value(index.shape, index.dtype)
+        ops = (_guarded(o, inside, branch, branches) if o.effectful else o for o in region.ops)
+        return Graph((inside, *region.inputs), tuple(ops), region.outputs)
+
+    guarded = dataclasses.replace(op, regions=tuple(map(with_guards, op.regions)))
+    if op.name == "cond":
+        return guarded.rewired((op.inputs[0], index, *op.inputs[1:]))
+    params = {**op.params, "constants": op.params["constants"] + 1}
+    return dataclasses.replace(guarded, inputs=(index, *op.inputs), params=params)
 
 
 def unroll(graph: Graph, chosen: Collection[Op]) -> Graph:

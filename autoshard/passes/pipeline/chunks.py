@@ -16,7 +16,7 @@ from autoshard.ir.leaves import Leaf
 from autoshard.ir.origin import Origin, Phase
 from autoshard.passes.microbatch.timeline import Timeline, is_sink
 from autoshard.passes.pipeline.positions import Weight, line_up
-from autoshard.passes.pipeline.stacks import PIECE
+from autoshard.passes.pipeline.stacks import cuts_off_a_chunk
 
 _ALWAYS_CHEAP_BYTES = 16 * 1024
 
@@ -29,6 +29,12 @@ def _is_second_order(origin: Origin | None) -> bool:
             return True
         origin = origin.caller
     return False
+
+
+def differentiates_a_gradient(ops: Collection[Op]) -> bool:
+    """If not, a second transpose is only a custom_vjp that calls `jax.vjp` itself."""
+    stacks = (op.origin.derivatives for op in ops if op.origin.phase is Phase.BACKWARD)
+    return any(stack[:1] == ["jvp"] and "transpose" in stack for stack in stacks)
 
 
 class Chunks:
@@ -93,7 +99,7 @@ class Chunks:
             if op not in timeline.repeated or (
                 is_cheap and op.name in VIEWS and self._weights_of(op)
             ):
-                if op.facts == PIECE and op.inputs[0] in self.weight_of:
+                if cuts_off_a_chunk(op) and op.inputs[0] in self.weight_of:
                     self.weight_of[op.outputs[0]] = op.inputs[0]
                     self.weights_read[op.outputs[0]] = op.outputs
                 elif read := self._weights_of(op):
@@ -199,6 +205,7 @@ class Chunks:
         for part, weight in self.weight_of.items():
             homes[weight] |= self.users[part]
         second_order: set[Value] = set()
+        has_second_order = differentiates_a_gradient(self._pinned)
         for op in self._pinned:
             if op in self.chunk_of:
                 continue
@@ -206,7 +213,7 @@ class Chunks:
             anchors = [*self._anchors(op), modules.get(op.origin.module, set())]
             if op.origin.phase is not Phase.BACKWARD:  # It works on per-example gradients.
                 chunk = self._made_in(max(flowing, key=lambda v: (v.nbytes, -self._made_in(v))))
-            elif _is_second_order(op.origin):
+            elif has_second_order and _is_second_order(op.origin):
                 floor = max((self._made_in(v) for v in flowing if v in second_order), default=0)
                 anchors += [{self._made_in(v)} for v in flowing if v not in second_order]
                 chunk = max(min((c for c in each if c >= floor), default=floor) for each in anchors)

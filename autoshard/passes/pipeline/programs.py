@@ -12,7 +12,7 @@ from autoshard.ir.flops import VIEWS
 from autoshard.ir.graph import Graph, Op, Value, in_running_order
 from autoshard.passes.microbatch.accumulators import Accumulator
 from autoshard.passes.microbatch.timeline import Timeline
-from autoshard.passes.pipeline.stacks import PIECE
+from autoshard.passes.pipeline.stacks import cuts_off_a_chunk
 from autoshard.passes.pipeline.sweeps import Work
 from autoshard.passes.pipeline.waves import count_waves
 
@@ -82,7 +82,7 @@ class _Splitter:
         if op in self._pinned:
             return self._pinned[op]
         if (
-            op.facts == PIECE
+            cuts_off_a_chunk(op)
             and (home := self._homes.get(op.inputs[0], program.stage)) != program.stage
         ):
             return self.program(home, SHARE)

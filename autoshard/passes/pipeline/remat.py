@@ -12,7 +12,7 @@ from autoshard.ir.graph import Graph, Op, Value, substitute
 from autoshard.ir.origin import Origin, Phase
 from autoshard.passes.merging import merge_into_earlier
 from autoshard.passes.microbatch.recomputed import is_recomputation
-from autoshard.passes.pipeline.chunks import Chunks
+from autoshard.passes.pipeline.chunks import Chunks, differentiates_a_gradient
 
 
 def _identity(origin: Origin) -> Hashable:
@@ -26,6 +26,23 @@ def _in_forward_pass(op: Op) -> Op:
     return dataclasses.replace(op, origin=origin, regions=tuple(regions))
 
 
+def _is_rerun_by_hand(op: Op) -> bool:
+    """Whether it is the forward half of a `jax.vjp` that a custom_vjp's backward pass calls."""
+    stack = op.origin.derivatives if op.origin.phase is Phase.BACKWARD else []
+    return stack[:1] == ["transpose"] and stack[-2:] == ["jvp", "jvp"]
+
+
+def _repeats_forward_pass(op: Op) -> bool:
+    return is_recomputation(op) or _is_rerun_by_hand(op)
+
+
+def merge_reruns(graph: Graph) -> Graph:
+    """Such a rerun has no barrier, so XLA would merge it with the forward pass on one device."""
+    reruns = any(map(_is_rerun_by_hand, graph.ops))
+    is_first_order = reruns and not differentiates_a_gradient(graph.ops)
+    return _recomputing_early(graph) if is_first_order else graph
+
+
 def _recomputing_early(graph: Graph) -> Graph:
     """Merges the recomputation that no longer waits for the backward pass with the forward one.
 
@@ -34,7 +51,11 @@ def _recomputing_early(graph: Graph) -> Graph:
     waiting: set[Value] = set()
     free = set()
     for op in graph.ops:
-        if waiting.isdisjoint(op.inputs) and is_recomputation(op) and not op.params.get("of_remat"):
+        if (
+            waiting.isdisjoint(op.inputs)
+            and _repeats_forward_pass(op)
+            and not op.params.get("of_remat")
+        ):
             free.add(op)
         elif op.origin.phase is Phase.BACKWARD or not waiting.isdisjoint(op.inputs):
             waiting.update(op.outputs)

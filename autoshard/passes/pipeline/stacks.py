@@ -31,6 +31,10 @@ PIECE = "piece"
 _JOINS = {"sum": lax.add_p, "max": lax.max_p, "min": lax.min_p}
 
 
+def cuts_off_a_chunk(op: Op) -> bool:
+    return op.name == "slice" and op.facts == PIECE
+
+
 @dataclass(frozen=True)
 class Stacked:
     """A step with its stack cut.

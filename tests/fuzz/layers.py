@@ -1,0 +1,226 @@
+"""The layers that random models are made of. Add one to teach the tester a new operation.
+
+A layer maps activations of shape (rows, TOKENS, WIDTH), and may add to a scalar penalty.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import io_callback
+from jax.sharding import PartitionSpec as P
+
+TOKENS, WIDTH, HIDDEN, EXPERTS, HEADS = 12, 12, 24, 12, 12
+"""Each divides by 2, 3 and 4."""
+SQUARE, UP, DOWN = (WIDTH, WIDTH), (WIDTH, HIDDEN), (HIDDEN, WIDTH)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`apply(weights, x, env)` returns the new `x`, or that and a penalty.
+
+    Attributes:
+        weights: Shapes by name. A name that starts with `int8` or `bf16` has that dtype.
+        couples: Whether one row's result or gradient depends on other rows.
+        needs: Of "whole batch", "host" and "mesh": what rules out some wrappers around it.
+    """
+
+    apply: Callable
+    weights: dict = field(default_factory=dict)
+    couples: bool = False
+    needs: str = ""
+
+    @property
+    def has_matrix(self):
+        return any(len(shape) > 1 for shape in self.weights.values())
+
+
+LAYERS = {}
+
+
+def layer(couples=False, needs="", **weights):
+    def register(apply):
+        LAYERS[apply.__name__] = Layer(apply, weights, couples, needs)
+        return apply
+
+    return register
+
+
+@layer(w=SQUARE, b=(WIDTH,))
+def dense(p, x, env):
+    return jnp.tanh(x @ p["w"] + p["b"]) + x / 2
+
+
+@layer(up=UP, down=DOWN)
+def mlp(p, x, env):
+    return x + jax.nn.gelu(x @ p["up"]) @ p["down"] / 2
+
+
+@layer(fused=(WIDTH, 2 * HIDDEN), down=DOWN)
+def gated(p, x, env):
+    _, gate, value = jnp.split(x @ p["fused"], [0, HIDDEN], axis=-1)
+    return x + (jax.nn.sigmoid(gate) * jnp.tanh(value)) @ p["down"]
+
+
+@layer(q=UP, k=UP, v=UP, down=DOWN)
+def attention(p, x, env):
+    q, k, v = ((jnp.tanh(x) @ p[name]).reshape(*x.shape[:2], HEADS, -1) for name in "qkv")
+    mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+    return x + mixed.reshape(*x.shape[:2], HIDDEN) @ p["down"]
+
+
+@layer(router=(WIDTH, EXPERTS), experts=(EXPERTS, WIDTH, WIDTH))
+def mixture(p, x, env):
+    gates = jax.nn.softmax(x @ p["router"])
+    return x + jnp.einsum(
+        "bte,bted->btd", gates, jnp.tanh(jnp.einsum("btd,edf->btef", x, p["experts"]))
+    )
+
+
+@layer(branches=(4, WIDTH, WIDTH))
+def indexed(p, x, env):
+    return sum(jnp.tanh(x @ p["branches"][i]) for i in range(4)) / 2
+
+
+@layer(kernel=(3, WIDTH, WIDTH))
+def convolution(p, x, env):
+    numbers = ("NWC", "WIO", "NWC")
+    return x + jnp.tanh(lax.conv_general_dilated(x, p["kernel"], (1,), "SAME", None, None, numbers))
+
+
+@layer(w=SQUARE)
+def recurrent(p, x, env):
+    def cell(state, token):
+        state = jnp.tanh(state @ p["w"] / 2 + token)
+        return state, state
+
+    return lax.scan(cell, 0 * x[:, 0], x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+@layer(w=SQUARE)
+def state_space(p, x, env):
+    def combine(first, second):
+        return first[0] * second[0], first[1] * second[0] + second[1]
+
+    decay = jax.nn.sigmoid(x[:, :4] @ p["w"])
+    start = lax.associative_scan(combine, (decay, x[:, :4] / 2), axis=1)[1]
+    return jnp.concatenate([start, x[:, 4:]], 1)
+
+
+@layer(int8_base=SQUARE, a=(WIDTH, 2), b=(2, WIDTH))
+def adapter(p, x, env):
+    return jnp.tanh(x @ (p["int8_base"].astype(np.float32) / 256) + x @ p["a"] @ p["b"])
+
+
+@layer(bf16_w=SQUARE, bf16_scale=(WIDTH,))
+def stored_narrow(p, x, env):
+    return x + jnp.tanh(x @ p["bf16_w"].astype(np.float32)) * p["bf16_scale"].astype(np.float32)
+
+
+@layer(w=SQUARE)
+def weight_normed(p, x, env):
+    return jnp.tanh(x @ (p["w"] / jnp.linalg.norm(p["w"], axis=0)))
+
+
+@layer(w=SQUARE)
+def penalised(p, x, env):
+    y = jnp.tanh(x @ p["w"])
+    return x + y, (y**2).mean()
+
+
+@layer(w=SQUARE)
+def frozen_branch(p, x, env):
+    return x + lax.stop_gradient(jnp.tanh(x @ p["w"]))
+
+
+@layer()
+def tied(p, x, env):
+    return x + jnp.tanh(x @ env.shared["tied"])
+
+
+@layer(scale=(WIDTH,))
+def norm(p, x, env):
+    return jax.nn.standardize(x, epsilon=0.1) * (1 + p["scale"] / 4)
+
+
+@layer()
+def shifted(p, x, env):
+    return (x + jnp.roll(x, 1, 1) + jnp.cumsum(x, 1) / TOKENS) / 2
+
+
+@layer()
+def diagonal(p, x, env):
+    return x + jax.vmap(jnp.diag)(x)[:, None] / 4
+
+
+@layer()
+def picked(p, x, env):
+    rows = jnp.arange(len(x))
+    return x + x[rows, jnp.full_like(rows, 3)][:, None] / 4 + jax.nn.logsumexp(x, -1)[..., None] / 8
+
+
+@layer(needs="whole batch")
+def dropout(p, x, env):
+    return x * jax.random.bernoulli(env.shared["key"], 0.8, x.shape)
+
+
+@layer(needs="mesh")
+def annotated(p, x, env):
+    if env.mesh is None:
+        return x
+    return lax.with_sharding_constraint(x, P(env.batch_axes or None, P.UNCONSTRAINED, "absent"))
+
+
+@layer(needs="mesh", up=UP, down=DOWN)
+def hand_split(p, x, env):
+    """Megatron's MLP, written with the user's own collective."""
+
+    def local(x, up, down):
+        return jnp.tanh(x @ up) @ down
+
+    if env.mesh is None or "tp" not in env.mesh.shape:
+        return x + local(x, p["up"], p["down"])
+    summed = jax.shard_map(
+        lambda *args: lax.psum(local(*args), "tp"),
+        in_specs=(P(), P(None, "tp"), P("tp")),
+        out_specs=P(),
+        axis_names={"tp"},
+    )
+    return x + summed(x, p["up"], p["down"])
+
+
+@layer(needs="whole batch", w=SQUARE)
+def logged(p, x, env):
+    jax.debug.callback(env.record("weight"), jnp.linalg.norm(lax.stop_gradient(p["w"])))
+    return jnp.tanh(x @ p["w"])
+
+
+@layer(needs="whole batch")
+def logged_in_order(p, x, env):
+    jax.debug.callback(env.record("in order"), lax.stop_gradient(x * x).mean(), ordered=True)
+    return x
+
+
+@layer(needs="host", couples=True)
+def asks_host(p, x, env):
+    """It counts as a coupling, since its order ties it to sums that earlier effects take."""
+    return x + io_callback(env.tick, jax.ShapeDtypeStruct((), np.float32), ordered=True) / 100
+
+
+@layer(couples=True, needs="whole batch", w=SQUARE)
+def balanced(p, x, env):
+    shares = jax.nn.softmax(x @ p["w"])
+    return x + shares, (shares.mean((0, 1)) ** 2).sum()
+
+
+@layer(couples=True, needs="whole batch")
+def batch_norm(p, x, env):
+    return jax.nn.standardize(x, (0, 1), epsilon=0.1)
+
+
+@layer(couples=True, needs="whole batch")
+def neighbours(p, x, env):
+    return (x + jnp.roll(x, 1, 0)) / 2
