@@ -2,14 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NEWEST_BIN := .venv-newest/bin
+LIBRARIES_BIN := .venv-libraries/bin
 COMPILERS_BIN := .venv-compilers/bin
 BENCHMARKS := compiler fsdp pipeline multihost strategies search published_runs
+SEEDS ?= 0:300
 
 # Everything here runs on simulated CPU devices, so JAX needn't look for accelerators.
 export JAX_PLATFORMS := cpu
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test test-slow test-newest notebooks lint bench accelerators
+.PHONY: demo test test-slow test-newest test-libraries fuzz notebooks lint bench accelerators
 
 demo: .venv/installed
 	$(BIN)/autoshard train
@@ -23,8 +25,18 @@ test-slow: .venv/installed-dev
 # Upgrades on each run, so that it stays the newest.
 test-newest: $(NEWEST_BIN)/python
 	$(NEWEST_BIN)/python -m pip install --quiet --upgrade jax jaxlib flax optax \
-		pytest pytest-xdist grain psutil --editable '.[hf]'
+		pytest pytest-xdist equinox grain psutil --editable '.[hf]'
 	$(NEWEST_BIN)/python -m pytest -n 2
+
+# Other people's models. transformers 4, the last with Flax models, needs an older tokenizers.
+test-libraries: $(LIBRARIES_BIN)/python
+	$(LIBRARIES_BIN)/python -m pip install --quiet pytest pytest-xdist dm-haiku equinox keras \
+		google-tunix 'transformers<5' --editable '.[hf]'
+	$(LIBRARIES_BIN)/python -m pytest -n 2 -m '' tests/libraries tests/cli/test_data.py
+
+# Random steps against one device. SEEDS is like 7, 1000:1300 or 4,9,20:30.
+fuzz: .venv/installed-dev
+	FUZZ_SEEDS=$(SEEDS) $(BIN)/python -m pytest -n 2 tests/fuzz/test_differential.py
 
 notebooks: .venv/installed-dev
 	$(BIN)/python notebooks/run.py
@@ -58,6 +70,9 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	@touch .venv/installed $@
+
+$(LIBRARIES_BIN)/python:
+	$(PYTHON) -m venv .venv-libraries
 
 $(NEWEST_BIN)/python $(COMPILERS_BIN)/python:
 	python="$$(.ci/newer-python)" && "$$python" -m venv $(@:/bin/python=)

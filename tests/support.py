@@ -1,6 +1,7 @@
 """Small models and comparisons that many tests share."""
 
 import math
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -123,3 +124,49 @@ def check_training(decorator, make_state, step=train_step, batch=None, steps=2):
         assert_same(parallel(*state, batch), single(*expected, batch))
     assert_same(nnx.state(state), nnx.state(expected))
     return parallel, (*state, batch)
+
+
+def shaped(*shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def sgd(loss):
+    """A step on `(params, batch)` that returns the new parameters and the loss."""
+
+    def step(params, batch):
+        value, grads = jax.value_and_grad(loss)(params, batch)
+        return jax.tree.map(lambda p, g: p - g / 8, params, grads), value
+
+    return step
+
+
+def check_on(shape, strategies, function, *args, **options):
+    return check(function, *args, mesh=ash.make_mesh(shape), strategies=strategies, **options)
+
+
+def plan_on(shape, strategies, function, *args, **options):
+    return ash.parallelize(ash.make_mesh(shape), *strategies, **options)(function).plan(*args)
+
+
+def compiled_bytes(plan, kind):
+    """What a device sends by collectives of one kind, as XLA compiled them."""
+    traffic = compiled_traffic(plan).get(kind)
+    return traffic.sent if traffic else 0
+
+
+def held_share(plan, word, shape):
+    """The part of the leaves with `word` in their names, all of `shape`, on the fullest device."""
+    shardings = [sharding for name, sharding in plan.placements.items() if word in name]
+    held = Counter()
+    for sharding in shardings:
+        held.update(dict.fromkeys(sharding.device_set, math.prod(sharding.shard_shape(shape))))
+    return max(held.values()) / (len(shardings) * math.prod(shape))
+
+
+over_time = pytest.mark.parametrize(
+    "strategy", [ash.Microbatch(2), ash.Pipeline("pp", microbatches=2)], ids=["loop", "pipeline"]
+)
+
+
+def has_two_passes(plan):
+    return any("later work needs a value of the whole batch" in note for note in plan.notes)

@@ -197,6 +197,14 @@ def test_paths_start_from_the_configs_folder(tmp_path, monkeypatch):
     assert load_config("jobs/a.yaml").data.text == tmp_path / "jobs/texts/b.txt"
 
 
+def aliases(holder):
+    """Nine lines, each of which stands for the one before nine times."""
+    lines = (
+        f"    a{i + 1}: &a{i + 1} {holder.format(', '.join([f'*a{i}'] * 9))}\n" for i in range(9)
+    )
+    return "model:\n  factory: a\n  arguments:\n    a0: &a0 {b: 1}\n" + "".join(lines)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -249,6 +257,13 @@ def test_paths_start_from_the_configs_folder(tmp_path, monkeypatch):
         (MESH + "model: {llama: {kv_heads: 3}}", "multiple of kv_heads"),
         (MESH + "model: {factory: a, arguments: &x {b: *x}}", "nests without end"),
         (MESH + "model: {factory: a, arguments: {b: !!python/name:len c}}", "cannot read 'c'"),
+        (MESH + "model: {factory: a, arguments: {b: !!bool maybe}}", "cannot read 'maybe'"),
+        (MESH + "model: {factory: a, arguments: {b: !!timestamp x}}", "cannot read 'x'"),
+        (MESH + "model: {factory: a, arguments: {b: !!int ''}}", "cannot read ''"),
+        pytest.param(MESH + aliases("[{}]"), "more than 100,000 values", id="aliased lists"),
+        pytest.param(MESH + aliases("{{<<: [{}]}}"), "more than 100,000 values", id="merges"),
+        pytest.param(MESH + "strict: " + "[" * 5000, "line 2.*over 64 deep", id="deep"),
+        pytest.param(MESH + "#" * 300_000, "limit of 256 KiB", id="long"),
         (MESH + "training:\n\tsteps: 1", "line 3, column 1: invalid YAML.*spaces"),
         (MESH + "training: {steps: 1\nstrict: true", "line 3.*invalid YAML.*from line 2"),
         (MESH + "strategies:\n- TensorParallel: {row: **.down}", "line 3.*quotes around a pattern"),

@@ -221,7 +221,8 @@ class GraphBuilder:
             if name.startswith("random_") and not compat.splits_bits(equation)
             else None
         )
-        needs_context = facts or ("jaxpr" in params and not (effectful or origin.manual))
+        has_body = "jaxpr" in params and name not in ("reduce", "reduce_window")
+        needs_context = facts or (has_body and not (effectful or origin.manual))
         run = functools.partial(kernels.replay, equation) if needs_context else None
         outputs = self._emit(
             name,

@@ -15,7 +15,7 @@ from autoshard.errors import ShardingError
 from autoshard.ir.origin import is_users_file
 from autoshard.mesh import with_auto_axes
 
-_ABSENT_AXIS = re.compile(r"Resource axis: (\S+) of .* is not found in mesh")
+_ABSENT_AXIS = re.compile(r"(?:Resource axis: |_specs refers to ')([^\s']+)")
 
 
 def _explained(error: Exception, mesh: Mesh) -> Exception:

@@ -4,21 +4,63 @@ JAX writes such shardings on operations of its own too, and the step's inputs ar
 So only the axes that a sharding names count: its silence on others is no request to gather.
 """
 
+import functools
 from typing import Any
 
 import jax
+import numpy as np
+from jax.extend.core import Jaxpr, Literal
 from jax.sharding import PartitionSpec
 
+from autoshard.capture import compat
 from autoshard.ir.origin import Phase
 from autoshard.ir.placement import Constraint, Placement
+
+_COMBINERS = frozenset({"update_jaxpr", "select_jaxpr", "scatter_jaxpr", "jaxpr"})
 
 
 def _named_dims(spec: PartitionSpec, rank: int) -> Placement:
     return Placement(Constraint.from_spec(spec, rank, "").dims)
 
 
+@functools.lru_cache(maxsize=256)
+def _untyped_combiner(jaxpr: Any) -> Any:
+    """A scatter's or reduction's function of scalars, traced under no mesh.
+
+    It would otherwise be lowered with constraints on the whole mesh, which a pipeline's stage lacks.
+    """
+    meshes = [step.ctx.cur_abstract_mesh for step in jaxpr.eqns]
+    if jaxpr.constvars or all(mesh.empty or mesh.are_all_axes_auto for mesh in meshes):
+        return jaxpr
+
+    def combine(*scalars: Any) -> list[Any]:
+        env: dict[Any, Any] = dict(zip(jaxpr.invars, scalars, strict=True))
+
+        def read(atoms: Any) -> list[Any]:
+            return [
+                np.asarray(a.val, a.aval.dtype) if isinstance(a, Literal) else env[a] for a in atoms
+            ]
+
+        for step in jaxpr.eqns:
+            results = read(step.invars)
+            if step.primitive.name != "pvary":
+                params = step.primitive.get_bind_params(take_from(step.params)[0])
+                results = jax.tree.leaves(step.primitive.bind(*results, **params))
+            env.update(zip(step.outvars, results, strict=True))
+        return read(jaxpr.outvars)
+
+    scalars = [jax.ShapeDtypeStruct((), var.aval.dtype) for var in jaxpr.invars]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return compat.opened(jax.make_jaxpr(combine)(*scalars))[0]
+
+
 def take_from(params: dict[str, Any]) -> tuple[dict[str, Any], PartitionSpec | None]:
     """An equation's parameters without its result's sharding, and that if it names an axis."""
+    for name in _COMBINERS.intersection(params):
+        jaxpr = params[name]
+        avals = [var.aval for var in jaxpr.invars] if isinstance(jaxpr, Jaxpr) else [None]
+        if all(type(aval) is jax.core.ShapedArray and not aval.shape for aval in avals):
+            params = {**params, name: _untyped_combiner(jaxpr)}
     for name in ("out_sharding", "sharding"):
         if isinstance(sharding := params.get(name), jax.NamedSharding):
             return {**params, name: None}, sharding.spec if any(sharding.spec) else None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 
@@ -48,14 +49,25 @@ def tokenize(text: str, config: Config) -> tuple[np.ndarray, int]:
     if file.is_dir():
         file /= "tokenizer.json"
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(file).compile()
-    except (OSError, ValueError) as error:
+        ids, vocab_size = _encode(tokenizers.Tokenizer.from_file(str(file)), text)
+    except Exception as error:  # Before 1.0, tokenizers raises bare Exceptions.
         raise ShardingError(
             f"Cannot read the tokenizer {file}: {error}. Set data.tokenizer to a tokenizer.json, "
             f"to a Hugging Face model that has one, or to `{BYTE_TOKENIZER}`."
         ) from error
-    encoding = tokenizer.encode(text, add_special_tokens=False, padding=None, truncation=None)
-    return np.asarray(encoding.ids, np.int32), tokenizer.get_vocab_size()
+    return np.asarray(ids, np.int32), vocab_size
+
+
+def _encode(tokenizer: Any, text: str) -> tuple[list[int], int]:
+    """With no padding or truncation. transformers 4 needs the interface from before 1.0."""
+    if hasattr(tokenizer, "compile"):
+        tokenizer = tokenizer.compile()
+        encoding = tokenizer.encode(text, add_special_tokens=False, padding=None, truncation=None)
+    else:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        encoding = tokenizer.encode(text, add_special_tokens=False)
+    return encoding.ids, tokenizer.get_vocab_size()
 
 
 def sample_batch(tokens: np.ndarray, settings: TrainingSettings, step: int) -> Batch:

@@ -1,6 +1,6 @@
 """How often a loop runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from autoshard.ir.graph import Graph, Op, Value
 
@@ -56,3 +56,22 @@ def trip_count(loop: Op, casts: Mapping[Value, Op]) -> int | None:
     if start is None or stop is None or stride is None or stride <= 0:
         return None
     return len(range(start, stop + (test.name == "le"), stride))
+
+
+def runs(graph: Graph, count: int = 1, note: str = "") -> Iterator[tuple[Op, int, str]]:
+    """Each operation, how often it runs, and what makes that count uncertain."""
+    producers = {
+        value: op for op in graph.ops if op.name == "convert_element_type" for value in op.outputs
+    }
+    for op in graph.ops:
+        yield op, count, note
+        trips = trip_count(op, producers) if "carried" in op.params else 1
+        for region in op.regions:
+            if trips is None:
+                yield from runs(region, count, " (in each iteration of a while loop)")
+            else:
+                yield from runs(
+                    region,
+                    count * trips,
+                    " (if its branch is taken)" if op.name == "cond" else note,
+                )

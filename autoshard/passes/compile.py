@@ -95,7 +95,7 @@ def _prepared(captured: Captured, target: Target, request: Request) -> tuple[Gra
         graph, notes = open_model_wrappers(graph, model_weights(captured.leaves, batch), count)
         checked("open_model_wrappers", graph, sizes)
         graph = checked("merge_reruns", merge_reruns(graph), sizes)
-    if pipeline or request.microbatch:
+    elif request.microbatch:
         graph = checked("without_barrier_ties", without_barrier_ties(graph), sizes)
     if request.fsdp and request.fsdp.stage == 3:
         pairs = zip(graph.inputs, captured.leaves, strict=True)
@@ -193,7 +193,7 @@ def _partition_staged(
         leaves, carried, count = stacked.leaves, stacked.carried, shape.microbatches
         return place(graph, leaves, carried, sizes, request, count, stacked.inputs)
 
-    graph, placed = with_couplings_exposed(prepare(stacked.graph), place_step)
+    graph, placed = with_couplings_exposed(prepare(without_barrier_ties(stacked.graph)), place_step)
     local, timed = _partitioned(graph, placed.layout, captured)
     local = _settled(local, timed, placed, request)
     kept_on = {

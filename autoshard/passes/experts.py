@@ -9,9 +9,8 @@ from collections.abc import Iterator, Mapping
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Value
 from autoshard.passes.flow import Node
-from autoshard.passes.lineage import Lineage, is_lookup, is_product, major_factor
+from autoshard.passes.lineage import Lineage, is_lookup, is_product, is_split_by_hand, major_factor
 from autoshard.passes.propagate import Guide, Splits
-from autoshard.rules.manual import ENTER
 
 _STACK_OF_MATRICES = 3
 
@@ -21,7 +20,7 @@ def _first_uncut_dim(lineage: Lineage, weight: Value) -> int | None:
     uses = [
         visit
         for visit in lineage.visits(weight, 1, lineage.forward)
-        if visit.meets_data or (visit.node.op and visit.node.op.name in ("shard_map", ENTER))
+        if visit.meets_data or is_split_by_hand(visit.node)
     ]
     return min((min(use.factors, default=0) for use in uses), default=None)
 

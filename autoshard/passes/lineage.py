@@ -9,10 +9,10 @@ from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Value
 from autoshard.ir.origin import Phase
 from autoshard.passes.flow import Flow, Kind, Node
-from autoshard.rules.manual import ENTER
+from autoshard.rules.manual import ENTER, LEAVE
 from autoshard.rules.rule import Dims
 
-_JOINS = frozenset({"concatenate", "stack", "pad"})
+_JOINS = frozenset({"concatenate", "stack", "pad", LEAVE})
 
 
 def is_product(node: Node) -> bool:
@@ -21,6 +21,13 @@ def is_product(node: Node) -> bool:
 
 def is_lookup(node: Node) -> bool:
     return node.op is not None and node.op.name == "gather"
+
+
+def is_split_by_hand(node: Node) -> bool:
+    """Whether it takes an array into a shard_map whose spec says how to split it."""
+    if node.op is None:
+        return False
+    return node.op.name == "shard_map" or (node.op.name == ENTER and any(node.op.params["dims"]))
 
 
 def major_factor(dims: Dims, dim: int) -> int | None:
@@ -118,7 +125,7 @@ class Lineage:
                 yield Visit(node, index, factors, meets_data)
                 if meets_data or rule.reductions:  # A norm of the weight is not the weight.
                     continue
-                if node.op is not None and node.op.name == ENTER:  # Its spec has chosen the split.
+                if is_split_by_hand(node):
                     continue
                 for result, held in zip(node.results, rule.results, strict=True):
                     if result not in seen:

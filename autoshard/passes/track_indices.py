@@ -15,6 +15,8 @@ from autoshard.rules.gather_scatter import OwnRow
 from autoshard.rules.manual import EDGES, ENTER, LEAVE
 
 _NEVER = "never"
+_UNDEFINED = "undefined"
+"""What a branch gives for the residuals of another. Any fact may be assumed of it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,14 +28,13 @@ class _OfShards:
 
 
 @dataclasses.dataclass(frozen=True)
-class _ByBranch:
-    """What holds for a cond's result if `index` chose each branch."""
+class _OfRows:
+    """Holds for each row of what a scan has stacked."""
 
-    index: Value
-    facts: "tuple[Fact | None, ...]"
+    fact: "Fact"
 
 
-Fact = OwnRow | list[OwnRow | None] | str | _OfShards | _ByBranch
+Fact = OwnRow | list[OwnRow | None] | str | _OfShards | _OfRows
 """Of an index; of each component along an index vector's last dimension; of a false test; or of a
 residual on its way to the backward pass.
 """
@@ -61,6 +62,10 @@ def _reshaped(own: OwnRow, before: Value, after: Value) -> OwnRow | None:
 def _infer(op: Op, known: list[Fact | None]) -> Fact | None:
     result, first = op.outputs[0], known[0] if known else None
     match op.name, first:
+        case "empty2" | "empty", _:
+            return _UNDEFINED
+        case "broadcast_in_dim", str() if first == _UNDEFINED:
+            return first
         case "iota", _:
             dim = op.params["dimension"]
             return OwnRow(dim) if _can_count_to(result.dtype, result.shape[dim]) else None
@@ -85,7 +90,7 @@ def _infer(op: Op, known: list[Fact | None]) -> Fact | None:
             return _reshaped(own, op.inputs[0], result)
         case "lt", OwnRow() if op.inputs[1].literal is not None and op.inputs[1].literal <= 0:
             return _NEVER  # jax.numpy tests every index for wrapping around.
-        case "select_n", str():
+        case "select_n", str() if first == _NEVER:
             return known[1]
         case "concatenate", _ if op.params["dimension"] == len(result.shape) - 1 and any(known):
             return [c for pair in zip(op.inputs, known, strict=True) for c in _components(*pair)]
@@ -100,31 +105,32 @@ def _infer(op: Op, known: list[Fact | None]) -> Fact | None:
     return None
 
 
-def _track_branches(cond: Op, facts: dict[Value, Fact | None]) -> Op:
-    index, regions = cond.inputs[0], []
-    for branch, region in enumerate(cond.regions):
-        for outer, inner in zip(cond.inputs[1:], region.inputs, strict=True):
-            fact = facts.get(outer)
-            if isinstance(fact, _ByBranch) and fact.index is index:
-                fact = fact.facts[branch]
-            facts[inner] = fact
-        regions.append(_track(region, facts))
-    for position, result in enumerate(cond.outputs):
-        found = tuple(facts.get(region.outputs[position]) for region in regions)
-        facts[result] = _ByBranch(index, found) if any(found) else None
-    return cond.rewired(cond.inputs, regions=tuple(regions))
+def _track_regions(op: Op, facts: dict[Value, Fact | None]) -> Op:
+    known = [facts.get(value) for value in op.inputs]
+    if op.name == "cond":
+        passed = known[1:]
+    else:
+        start, carried = op.params["constants"], op.params["carried"]
+        rows = (f.fact if isinstance(f, _OfRows) else None for f in known[start + carried :])
+        passed = [*known[:start], *[None] * carried, *rows]
+    for region in op.regions:
+        facts.update(zip(region.inputs, passed, strict=True))
+    regions = tuple(_track(region, facts) for region in op.regions)
+    for position, result in enumerate(op.outputs):
+        if op.name == "cond":
+            found = [f for r in regions if (f := facts.get(r.outputs[position])) != _UNDEFINED]
+            facts[result] = found[0] if found and found.count(found[0]) == len(found) else None
+        elif position >= carried and (fact := facts.get(regions[0].outputs[position])):
+            facts[result] = _OfRows(fact)
+    return op.rewired(op.inputs, regions=regions)
 
 
 def _track(graph: Graph, facts: dict[Value, Fact | None]) -> Graph:
     ops = []
     for op in graph.ops:
         known = [facts.get(value) for value in op.inputs]
-        if op.name == "cond":
-            op = _track_branches(op, facts)
-        elif op.regions and op.name != "shard_map":
-            for region in op.regions:
-                facts.update(zip(region.inputs, known[: op.params["constants"]], strict=False))
-            op = op.rewired(op.inputs, regions=tuple(_track(r, facts) for r in op.regions))
+        if op.regions and op.name != "shard_map":
+            op = _track_regions(op, facts)
         elif op.name == "optimization_barrier":
             facts.update(zip(op.outputs, known, strict=True))
         elif op.name == "gather" or op.name.startswith("scatter"):

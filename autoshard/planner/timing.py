@@ -97,6 +97,14 @@ def _kernel_seconds(kernel: Kernel, work: int, hardware: Hardware) -> float:
     )
 
 
+def unfused_seconds(op: Op, hardware: Hardware) -> float:
+    """If it were a kernel of its own, less the time that it takes to start one."""
+    reads = {value: value.nbytes for value in op.inputs}
+    elements = sum(math.prod(value.shape) for value in op.outputs)
+    seconds = _kernel_seconds(Kernel(op, reads, elements), product_flops(op), hardware)
+    return max(seconds - hardware.kernel_seconds, 0.0)
+
+
 def _axes(op: Op, links: Links) -> tuple[str, ...]:
     return tuple(axis for axis in named_axes(op) if axis in links.sizes)
 

@@ -11,8 +11,8 @@ class Advice:
     """Something avoidable, and how to avoid it.
 
     Attributes:
-        kind: "replicated", "fallback", "donation", "activations", "idle-axis", "unbalanced" or
-            "bubble".
+        kind: "replicated", "fallback", "donation", "activations", "idle-axis", "unbalanced",
+            "bubble", "gather" or "repeated".
         saves: "memory" or "time".
         share: Roughly the part of the peak memory or of the step's time that is at stake.
     """

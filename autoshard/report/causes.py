@@ -9,7 +9,7 @@ from autoshard.ir.graph import Op
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.origin import Origin, Phase
 from autoshard.ir.placement import Placement
-from autoshard.passes.flow import Flow, Kind, Node, build_flow
+from autoshard.passes.flow import Flow, Kind, Node
 from autoshard.report.evidence import Evidence
 from autoshard.report.trails import Point, Seed, Trail, Trails, Version, dim_of
 from autoshard.report.wording import location
@@ -37,8 +37,7 @@ class Causes:
         self._evidence, self._layout = evidence, evidence.partitioned.layout
         staged, captured = evidence.partitioned.staged, evidence.captured
         self._leaves: list[Leaf] = staged.stacked.leaves if staged else captured.leaves
-        carried = staged.stacked.carried if staged else captured.carried
-        self.flow: Flow = build_flow(evidence.partitioned.whole, carried)[0]
+        self.flow: Flow = evidence.lineage.flow
         self._trails: dict[str, Trails] = {}
 
     @property

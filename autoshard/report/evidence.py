@@ -12,6 +12,8 @@ from autoshard.ir.graph import Op
 from autoshard.ir.placement import Axes, Placement
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.compile import Partitioned
+from autoshard.passes.flow import build_flow
+from autoshard.passes.lineage import Lineage, is_product
 from autoshard.passes.place import Placed
 from autoshard.planner.estimate import Estimate, estimate
 from autoshard.report.inputs import Family, Input, fold_inputs, read_inputs
@@ -77,6 +79,23 @@ class Evidence:
         annotated = (self.placed.annotations[index] for index in self.partitioned.batch)
         named = {axis for constraint in annotated for axis in Placement(constraint.dims).axes}
         return tuple(axis for axis in self.mesh.shape if axis in named)
+
+    @functools.cached_property
+    def row_axes(self) -> Axes:
+        """Those that split its rows."""
+        rows = (self.placed.annotations[i].dims[dim] for i, dim in self.partitioned.batch.items())
+        return next(rows, ())
+
+    @functools.cached_property
+    def lineage(self) -> Lineage:
+        whole, staged = self.partitioned.whole, self.partitioned.staged
+        flow, _ = build_flow(whole, staged.stacked.carried if staged else self.captured.carried)
+        return Lineage(flow, (whole.inputs[index] for index in self.partitioned.batch))
+
+    def appliers(self, index: int) -> list[Op]:
+        """The products that apply an input in the forward pass."""
+        visits = self.lineage.visits(self.partitioned.whole.inputs[index], 1, self.lineage.forward)
+        return [visit.node.op for visit in visits if visit.node.op and is_product(visit.node)]
 
     @property
     def rows_at_a_time(self) -> int:

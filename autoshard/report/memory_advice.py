@@ -11,7 +11,7 @@ from autoshard.report.advice import LEAST_SHARE, Advice
 from autoshard.report.causes import axes_argument
 from autoshard.report.evidence import Evidence
 from autoshard.report.inputs import Family, Input, held_bytes
-from autoshard.report.wording import counted, folded, listed, size
+from autoshard.report.wording import counted, folded, listed, location, size
 
 _LEAST_BYTES = 10**6
 _LARGE_LEAF_BYTES = 32 * 10**6
@@ -30,6 +30,7 @@ class _Adviser:
         self._sizes = dict(evidence.mesh.shape)
         self._peak = max(self._estimate.peak_bytes, 1)
         self._is_short = not self._estimate.fits
+        self.named: set[int] = set()
 
     def _memory(self, kind: str, problem: str, remedy: str, saved: float) -> Iterator[Advice]:
         if saved >= max(_LEAST_BYTES, LEAST_SHARE * self._peak):
@@ -92,7 +93,12 @@ class _Adviser:
                     remedy = f"Have {pinned.label or 'the earlier plan'} split it over these axes."
             saved = self._saved([*family.members, *family.slots], axes)
             saved += passing * (1 - 1 / devices)
-            yield from self._memory("replicated", problem, remedy, saved)
+            if set(axes).isdisjoint(evidence.batch_axes):
+                for op in evidence.appliers(first.index)[:1]:
+                    problem += f" Each applies all of it at {location(op.origin.source)}."
+            for advice in self._memory("replicated", problem, remedy, saved):
+                self.named.update(member.index for member in family.members)
+                yield advice
 
     def replicated_state(self) -> Iterator[Advice]:
         """Data parallelism keeps copies by choice, which is good as long as they are affordable."""
@@ -181,11 +187,14 @@ class _Adviser:
         yield from self._memory("activations", problem, f"{remedy}.", held)
 
 
-def advise_on_memory(evidence: Evidence) -> list[Advice]:
+def advise_on_memory(evidence: Evidence) -> tuple[list[Advice], set[int]]:
+    """The advice, and the weights that it calls replicated or that the user has pinned so."""
     adviser = _Adviser(evidence)
-    return [
+    advice = [
         *adviser.replicated_leaves(),
         *adviser.replicated_state(),
         *adviser.donation(),
         *adviser.activations(),
     ]
+    pinned = {index for index, given in evidence.placed.annotations.items() if given.replicated}
+    return advice, adviser.named | pinned

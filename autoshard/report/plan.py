@@ -23,6 +23,7 @@ from autoshard.report.page import format_fragment, format_page
 from autoshard.report.pipeline import PipelinePlan
 from autoshard.report.text import format_plan
 from autoshard.report.traffic import Collective, Fallback
+from autoshard.report.waste_advice import advise_on_waste
 from autoshard.report.work_advice import advise_on_work
 
 
@@ -98,7 +99,9 @@ class Plan:
     def advice(self) -> tuple[Advice, ...]:
         """The costliest avoidable things, worst first. A good plan has none."""
         on_work = advise_on_work(self._evidence, self.fallbacks, self.pipeline)
-        return ranked([*advise_on_memory(self._evidence), *on_work], self.fits)
+        on_memory, whole_weights = advise_on_memory(self._evidence)
+        on_waste = advise_on_waste(self._evidence, self.collectives, whole_weights)
+        return ranked([*on_memory, *on_work, *on_waste], self.fits)
 
     @functools.cached_property
     def _explainer(self) -> Explainer:

@@ -2,14 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 
 from autoshard.ir.collectives import Move, collective_kind, named_axes, ring_traffic
 from autoshard.ir.graph import Graph, Op
-from autoshard.ir.loops import trip_count
+from autoshard.ir.loops import runs
 from autoshard.ir.placement import Axes, AxisSizes, group_size
 from autoshard.passes.compile import Partitioned
 from autoshard.passes.reasons import Change
@@ -59,25 +58,6 @@ class Fallback:
     sent_bytes: int
 
 
-def _runs(graph: Graph, count: int = 1, note: str = "") -> Iterator[tuple[Op, int, str]]:
-    """Each operation, how often it runs, and what makes that count uncertain."""
-    producers = {
-        value: op for op in graph.ops if op.name == "convert_element_type" for value in op.outputs
-    }
-    for op in graph.ops:
-        yield op, count, note
-        trips = trip_count(op, producers) if "carried" in op.params else 1
-        for region in op.regions:
-            if trips is None:
-                yield from _runs(region, count, " (in each iteration of a while loop)")
-            else:
-                yield from _runs(
-                    region,
-                    count * trips,
-                    " (if its branch is taken)" if op.name == "cond" else note,
-                )
-
-
 def _wire_bytes(op: Op, kind: Move, platform: str) -> int:
     total = 0
     for value in op.outputs:
@@ -108,7 +88,7 @@ def read_traffic(
             (p.graph, staged.shape.microbatches if p.work else 1, p.stage) for p in staged.programs
         ]
     for op, count, note, stage in (
-        (*run, stage) for graph, runs, stage in graphs for run in _runs(graph, runs)
+        (*run, stage) for graph, times, stage in graphs for run in runs(graph, times)
     ):
         kind = collective_kind(op)
         if kind is None or not count:

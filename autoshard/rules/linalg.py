@@ -4,8 +4,7 @@ from autoshard.ir.graph import Op
 from autoshard.rules.registry import rule_for
 from autoshard.rules.rule import Rule, over_leading
 
-
-@rule_for(
+OF_MATRICES = (
     "cholesky",
     "cholesky_update",
     "eig",
@@ -23,6 +22,9 @@ from autoshard.rules.rule import Rule, over_leading
     "triangular_solve",
     "tridiagonal",
 )
+
+
+@rule_for(*OF_MATRICES)
 def _of_matrices(op: Op) -> Rule:
     return over_leading(op, len(op.inputs[0].shape) - 2)
 

@@ -74,7 +74,7 @@ def write_checkpoint(tmp_path):
         vocabulary = {word: index for index, word in enumerate(WORDS)}
         tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="[UNK]"))
         tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-        tokenizer.save(folder / "tokenizer.json")
+        tokenizer.save(str(folder / "tokenizer.json"))
         return config, tensors
 
     return write

@@ -46,7 +46,7 @@ def _train(step, program, rows, env):
     ordered = [value for name, value in env.effects if name == "in order"]
     others = {
         name: np.sort([value for own, value in env.effects if own == name])
-        for name in ("weight", "trip")
+        for name in ("weight", "trip", "asked")
     }
     return {"steps": history, "effects": {"in order": np.array(ordered, float), **others}}
 

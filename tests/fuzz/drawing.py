@@ -74,7 +74,9 @@ class _Drawer:
         return self._may_couple or not layer.couples
 
     def choose(self, kinds, above):
-        return self._rng.choice([kind for kind in kinds if self._allows(kind, above)])
+        allowed = [kind for kind in kinds if self._allows(kind, above)]
+        odds = [4 if kind in LAYERS and LAYERS[kind].couples else 1 for kind in allowed]
+        return self._rng.choices(allowed, odds)[0]
 
     def part(self, above, nesting, needs_matrix=True, kind=None):
         """The first layer of a block has a matrix, so that a pipeline has somewhere to cut."""

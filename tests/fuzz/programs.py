@@ -69,7 +69,7 @@ class Env:
         return lambda value: self.effects.append((name, float(value)))
 
     def tick(self):
-        self.effects.append(("in order", count := next(self.ticks)))
+        self.effects.append(("asked", count := next(self.ticks)))
         return np.float32(count % 5)
 
 

@@ -8,24 +8,16 @@ import pytest
 from jax import lax
 
 import autoshard as ash
-from tests.support import DP, assert_same, check, normal
+from tests.support import DP, assert_same, check, has_two_passes, normal, over_time
 
 X = normal(8, 8)
 LAYERS = {f"layer_{i}": normal(8, 8, seed=i) / 2 for i in range(2)}
 STACK = {"layers": normal(4, 8, 8) / 2}
 MESH = {"pp": 2, "dp": 2}
 
-over_time = pytest.mark.parametrize(
-    "strategy", [ash.Microbatch(2), ash.Pipeline("pp", microbatches=2)], ids=["loop", "pipeline"]
-)
-
 
 def exact(step, *args, strategy, batch_split=DP):
     return check(step, *args, mesh=ash.make_mesh(MESH), strategies=(batch_split, strategy))
-
-
-def has_two_passes(plan):
-    return any("later work needs a value of the whole batch" in note for note in plan.notes)
 
 
 def model(params, x):
@@ -137,3 +129,59 @@ def test_local_statistics_leave_an_update_to_the_whole_batchs_gradient(strategy)
     local = dataclasses.replace(strategy, coupling="local")
     parallel = ash.parallelize(ash.make_mesh({"pp": 2}), local)(step)
     assert_same(parallel(LAYERS, X), jax.jit(lambda *args: step(*args, by_halves))(LAYERS, X))
+
+
+def _with_empty_split(x):
+    return jnp.concatenate(jnp.split(x, [0, 4], axis=1)[::-1], 1)
+
+
+ROW_WISE = {
+    "an empty split": _with_empty_split,
+    "associative_scan": lambda x: lax.associative_scan(jnp.add, x, axis=1) / 4,
+    "an empty carry": lambda x: lax.scan(
+        lambda c, _: ((c[0] / 2, c[1]), None), (x, x[:, :0]), length=2
+    )[0][0],
+    "a constant cond": lambda x: lax.cond(jnp.asarray(3) > 4, lambda x: x - x.mean(0), jnp.sin, x),
+    "a platform's cond": lambda x: lax.platform_dependent(
+        x, tpu=lambda x: x[::-1], default=jnp.sin
+    ),
+    "diag": lambda x: jax.vmap(lambda row: jnp.diag(jnp.outer(row, row)))(x),
+    "own rows in a cond": lambda x: lax.cond(
+        jnp.isfinite(X[0, 0] * LAYERS["layer_0"]).all(),
+        lambda x: x * x[jnp.arange(8), 0 * jnp.arange(8), None],
+        jnp.sin,
+        x,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ROW_WISE)
+def test_work_on_single_rows_is_no_coupling(name):
+    def loss(params, x):
+        for w in params.values():
+            x = ROW_WISE[name](jnp.tanh(x @ w))
+        return (x**2).mean()
+
+    plan = exact(jax.grad(loss), LAYERS, X, strategy=ash.Microbatch(2))
+    assert not has_two_passes(plan)
+    assert {collective.kind for collective in plan.collectives} == {"all-reduce"}
+
+
+@over_time
+@pytest.mark.parametrize("holder", ["scan", "cond"])
+def test_a_running_loss_may_pass_through_later_layers(holder, strategy):
+    def loss(params, flag, x):
+        def layer(carry, _=None):
+            y = jnp.tanh(carry[0] @ params["layer_1"])
+            return (y, jnp.sqrt(carry[1]) + (y**2).mean()), None
+
+        x = jnp.tanh(x @ params["layer_0"])
+        carry = x, lax.stop_gradient((x**2).mean())
+        if holder == "scan":
+            x, running = lax.scan(layer, carry, length=9)[0]
+        else:
+            x, running = lax.cond(flag, lambda c: layer(c)[0], lambda c: c, carry)
+        return (x**2).mean(), running
+
+    plan = exact(jax.grad(loss, has_aux=True), LAYERS, True, X, strategy=strategy)
+    assert not has_two_passes(plan)

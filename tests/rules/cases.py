@@ -235,6 +235,27 @@ CASES = {
         X,
     ),
     "barrier": (lambda x, y: lax.optimization_barrier((x, y.sum(0))), X, Y),
+    "without optional parameters": (
+        lambda x: (lax.reduce_max_p.bind(x, axes=(0,)), lax.reduce_sum_p.bind(x, axes=(2,))),
+        X,
+    ),
+    "unsigned indices": (lambda x: (lax.argmin(x, 0, np.uint32), lax.argmax(x, 2, np.uint8)), TIES),
+    "composite": (lax.composite(lambda x: jnp.sin(x) * 2, name="test.double_sine"), X),
+    "scaled product": (
+        lambda x, w, s, t: lax.scaled_dot(
+            x.astype(jnp.float8_e4m3fn),
+            w.astype(jnp.float8_e4m3fn),
+            lhs_scale=s.astype(jnp.float8_e8m0fnu),
+            rhs_scale=t.astype(jnp.float8_e8m0fnu),
+            preferred_element_type=np.float32,
+        ),
+        *(integers(4, *shape).astype(np.float32) for shape in ((8, 64), (64, 4))),
+        *(2.0 ** integers(2, *shape).astype(np.float32) for shape in ((8, 2), (2, 4))),
+    ),
+    "empty parts": (
+        with_gradient(lambda x: jnp.concatenate(jnp.split(x, [0, 4], 2)[::-1], 2)),
+        X,
+    ),
     "empty arrays": (
         lambda x: (x[:0].sum(0), jnp.concatenate([x[:, :0], x], 1), x[:0].reshape(4, 0)),
         X,

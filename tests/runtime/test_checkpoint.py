@@ -387,3 +387,41 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
     with pytest.raises(ash.ShardingError, match="outside jit"):
         jax.jit(lambda x: ash.save(tmp_path / "c", x))(1.0)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("saved", "like"),
+    [
+        (5_000_000_000, lambda: jnp.int32(0)),
+        (-1, lambda: jnp.uint32(0)),
+        (1e300, lambda: jnp.float32(0)),
+        (2**24 + 1, lambda: np.float32(0)),
+        (np.array([5_000_000_000]), lambda: np.zeros(1, np.int32)),
+        (np.array([1e300]), lambda: np.zeros(1, np.float32)),
+        (np.full(8, 0.1), lambda: NamedSharding(dp8(), P("dp"))),
+    ],
+)
+def test_a_cast_that_changes_a_value_is_refused(tmp_path, saved, like):
+    ash.save(tmp_path / "c", {"seen": saved})
+    with pytest.raises(
+        ash.ShardingError, match=r"seen was saved as \w+64 and holds .* would become"
+    ):
+        ash.restore(tmp_path / "c", {"seen": like()})
+    assert np.array_equal(ash.restore(tmp_path / "c", {"seen": saved})["seen"], saved)
+
+
+def test_a_cast_that_keeps_the_values_is_made(tmp_path):
+    ash.save(tmp_path / "c", {"rate": 0.1, "step": 7, "ids": np.arange(8), "x": np.full(2, np.nan)})
+    split = NamedSharding(dp8(), P("dp"))
+    like = {"rate": jnp.float32(0), "step": jnp.int32(0), "ids": split, "x": jnp.zeros(2)}
+    got = ash.restore(tmp_path / "c", like)
+    assert_same(
+        got,
+        {
+            "rate": np.float32(0.1),
+            "step": np.int32(7),
+            "ids": jnp.arange(8),
+            "x": jnp.full(2, np.nan),
+        },
+    )
+    assert got["ids"].sharding == split

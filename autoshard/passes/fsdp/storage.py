@@ -41,6 +41,7 @@ class Sharding:
         weights: The values that are shards of parameters, cast or sliced perhaps.
         updates: Gradients, and the values between them and the new parameters.
         serving: The nodes that need weights whole.
+        gathering_loops: Those that take no gradient, and gather weights in each iteration.
         notes: For the plan.
     """
 
@@ -49,6 +50,7 @@ class Sharding:
     weights: dict[Value, Owner] = field(default_factory=dict)
     updates: dict[Value, Owner] = field(default_factory=dict)
     serving: Collection[Node] = ()
+    gathering_loops: list[Op] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def round_gathers(self, layout: Layout) -> None:
@@ -194,6 +196,16 @@ class _StateSharder:
             paths[index] = list(shard_path(self._flow, self._value(index), cut))
         return cut
 
+    def _note_gathering_loops(self, paths: Collection[Sequence[Node]]) -> None:
+        entered = {n.op: None for path in paths for n in path if n.kind is Kind.INVARIANT}
+        for loop in filter(None, entered):
+            if all(op.origin.phase is Phase.OUTSIDE for op in loop.regions[-1].walk()):
+                self._sharding.gathering_loops.append(loop)
+                self._sharding.notes.append(
+                    f"The {loop.name} at {loop.origin.source} gathers weights in each iteration. "
+                    "With reshard_after_forward=False, FSDP gathers them once and keeps them"
+                )
+
     def _label_updates(self, owners: dict[int, Owner], per_example: Collection[Node]) -> None:
         """Walks back from each new parameter. Scalars, like a global norm, belong to no one."""
         updates = self._sharding.updates
@@ -268,6 +280,8 @@ class _StateSharder:
             sharding.notes.append(
                 "Scanned layers are gathered again for the backward pass, one at a time"
             )
+        if self._fsdp.stage == 3:
+            self._note_gathering_loops([paths[index] for index in {*chosen, *annotated}])
         for index, dim in chosen.items():
             self._pin(index, dim)
         for index, path in paths.items():

@@ -12,7 +12,7 @@ from autoshard.ir.origin import Phase
 from autoshard.passes.microbatch.couplings import HiddenCouplings
 from autoshard.passes.microbatch.fission import find_tail, split, split_off_effects
 from autoshard.passes.microbatch.recomputed import keep_from_forward_pass
-from autoshard.passes.microbatch.unroll import MOST_ITERATIONS, can_unroll, unroll
+from autoshard.passes.microbatch.unroll import MOST_ITERATIONS, can_unroll, is_derivative, unroll
 
 
 class _Exposer:
@@ -42,6 +42,8 @@ class _Exposer:
         return [region.inputs[place] for region in op.regions for place in places]
 
     def _split(self, op: Op) -> list[Op] | None:
+        if op.name not in ("scan", "cond"):
+            return None
         hidden, inside = self._hidden, [inner for region in op.regions for inner in region.ops]
         waiting = {user for user, _ in hidden.enclosed}
         first = [inner for inner in inside if inner in waiting or inner.effectful]
@@ -74,13 +76,17 @@ class _Exposer:
         """`graph` itself if nothing in it has to change."""
         ops: list[Op] = []
         unrolled = set()
+        # A forward loop is unrolled with its derivative, whose recomputation then merges with it.
+        loops = [op for op in graph.ops if op.regions and self._errors(op)]
+        unsplit = [op for op in loops if can_unroll(op) and not self._split(op)]
+        twins = [op for op in loops if any(is_derivative(other, op) for other in unsplit)]
         for op in graph.ops:
             regions = op.regions if op.name == "shard_map" else tuple(map(self.rewrite, op.regions))
             if regions != op.regions:
                 ops.append(op.rewired(op.inputs, regions=regions))
             elif not (regions and (self._must_change(op) or self._waiting_inputs(op))):
                 ops.append(op)
-            elif op.name != "while" and (parts := self._split(op)):
+            elif op not in twins and (parts := self._split(op)):
                 ops += parts
             elif not self._must_change(op):  # It waits for the sum, at the cost of a second pass.
                 ops.append(dataclasses.replace(op, params={**op.params, "may_wait": True}))

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from autoshard.ir.graph import Graph, Op, Value, copied, without_dead_ops
-from autoshard.ir.origin import Origin
+from autoshard.ir.origin import Origin, Phase
 
 MOST_ITERATIONS = 256
 _ONCE = {"once": True}
@@ -33,6 +33,17 @@ def can_unroll(op: Op) -> bool:
         return bool(0 < op.params["length"] <= MOST_ITERATIONS)
     has_while = any(inner.name == "while" for region in op.regions for inner in region.walk())
     return op.name == "cond" and not has_while
+
+
+def is_derivative(backward: Op, forward: Op) -> bool:
+    """Whether a loop or cond of the backward pass is like a forward one, and reads its values."""
+    is_alike = (backward.name, backward.params.get("length")) == (
+        forward.name,
+        forward.params.get("length"),
+    )
+    shared = {*forward.inputs, *forward.outputs}.intersection(backward.inputs)
+    is_backward = backward.origin.phase is Phase.BACKWARD and backward is not forward
+    return is_alike and is_backward and any(value.literal is None for value in shared)
 
 
 class _Writer:
@@ -93,9 +104,16 @@ class _Writer:
 
     def cond(self, op: Op) -> None:
         results = [self._inline(region, op.inputs[1:], op) for region in op.regions]
+        undefined: set[Value] = set()  # What a branch gives for the residuals of another.
+        for made in self.ops:
+            is_spread = made.name == "broadcast_in_dim" and made.inputs[0] in undefined
+            undefined.update(made.outputs if is_spread or made.name in ("empty", "empty2") else ())
         for result, cases in zip(op.outputs, zip(*results, strict=True), strict=True):
-            operands = op.inputs[0], *cases
-            self._add(Op("select_n", operands, (result,), {}, op.origin, lax.select_n_p))
+            if len(defined := [case for case in cases if case not in undefined]) == 1:
+                self._same[result] = defined[0]
+            else:
+                operands = op.inputs[0], *cases
+                self._add(Op("select_n", operands, (result,), {}, op.origin, lax.select_n_p))
 
 
 def _inside(origin: Origin, loop: Op) -> Unrolled:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.origin import Phase
-from autoshard.passes.microbatch.unroll import can_unroll, unroll
+from autoshard.passes.microbatch.unroll import can_unroll, is_derivative, unroll
 from autoshard.passes.pipeline.shapes import weight_sources
 
 _MOST_ITERATIONS = 8
@@ -61,13 +61,7 @@ def open_model_wrappers(
         for op in wrappers:
             outcome = "is unrolled" if op.name == "scan" else "runs every branch"
             notes.append(f"The {op.name} at {op.origin.source} {outcome}, since it spans stages")
-        # An operation's derivative has the same traceback.
-        calls = [(op.name, op.origin.traceback) for op in wrappers if op.origin.traceback]
-        derived = [
-            op
-            for op in graph.ops
-            if op.regions and op.origin.phase is Phase.BACKWARD and can_unroll(op)
-            if (op.name, op.origin.traceback) in calls
-        ]
+        loops = (op for op in graph.ops if op.regions and can_unroll(op))
+        derived = [op for op in loops if any(is_derivative(op, wrapper) for wrapper in wrappers)]
         graph = unroll(graph, {*wrappers, *derived})
     return graph, list(dict.fromkeys(notes))

@@ -103,7 +103,10 @@ class Chunks:
                     self.weight_of[op.outputs[0]] = op.inputs[0]
                     self.weights_read[op.outputs[0]] = op.outputs
                 elif read := self._weights_of(op):
-                    self.weights_read |= dict.fromkeys(op.outputs, tuple(read))
+                    # A number that sums weights up ties its users to none of them.
+                    is_summary = any(value.shape for value in op.inputs)
+                    kept = [value for value in op.outputs if value.shape or not is_summary]
+                    self.weights_read |= dict.fromkeys(kept, tuple(read))
                 continue
             size = sum(value.nbytes for value in op.outputs)
             needs = max((from_batch.get(value, 0) for value in op.inputs), default=0) or size * (

@@ -117,7 +117,8 @@ def by_prefix(forward: Forward, prefix: str, count: int) -> Split:
     own = _numbered_layers(prefix, spans)
     named = [start + path for start in forward.models for path in own if start + path in spans]
     # Where only one model has a path, or the models run side by side, it needs no name.
-    first = {spans[path][0]: path for path in (*named, *own)}
+    plain = {spans[path]: path for path in own}
+    first = {spans[path][0]: plain.get(spans[path], path) for path in (*own, *named)}
     layers = [path for _, path in sorted(first.items())]
     if not layers:
         if not _named(f"{prefix}.**", spans):

@@ -10,10 +10,11 @@ from autoshard.ir.origin import Phase
 from autoshard.ir.placement import AxisSizes
 from autoshard.passes.pipeline.options import Shape, chunks_for_each_stage, microbatch_count
 from autoshard.passes.pipeline.stacks import Stacked, cut_stack
+from autoshard.rules.elementwise import ELEMENTWISE
 from autoshard.rules.manual import ENTER
 from autoshard.strategies import Pipeline
 
-_KEEP_A_WEIGHT = ("convert_element_type", "constraint", "copy", "optimization_barrier", ENTER)
+_KEEP_A_WEIGHT = ("constraint", "optimization_barrier", ENTER)
 _WORTH_CUTTING = 0.25
 """The least work of a further stack, as a share of the costliest one's."""
 
@@ -29,12 +30,16 @@ class _Stack:
 
 
 def weight_sources(graph: Graph, weights: Collection[int]) -> dict[Value, int]:
-    """The values that are one of the `weights`, perhaps cast or annotated, each with its input."""
+    """The values that are one of the `weights`, perhaps cast or scaled, each with its input."""
     sources = {graph.inputs[index]: index for index in weights}
     for op in graph.ops:
         if op.name in _KEEP_A_WEIGHT:
             pairs = zip(op.inputs, op.outputs, strict=True)
             sources |= {new: sources[old] for old, new in pairs if old in sources}
+        elif op.name in ELEMENTWISE:
+            alike = [v for v in op.inputs if v in sources and v.shape == op.outputs[0].shape]
+            if alike:
+                sources[op.outputs[0]] = sources[alike[0]]
     return sources
 
 

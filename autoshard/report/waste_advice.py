@@ -1,0 +1,206 @@
+"""Finds gathered activations and repeated work, whatever caused them, and names their lines."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from autoshard.ir.collectives import Move
+from autoshard.ir.flops import ATTENTION, PRODUCTS, VIEWS
+from autoshard.ir.graph import Op, Value
+from autoshard.ir.loops import runs
+from autoshard.ir.placement import Axes, Placement, group_size
+from autoshard.ir.time_axis import TIME
+from autoshard.passes.flow import Kind, Node
+from autoshard.passes.reasons import Change
+from autoshard.planner.kernels import fuse
+from autoshard.planner.links import Links
+from autoshard.planner.timing import time_program, unfused_seconds
+from autoshard.report.advice import LEAST_SHARE, Advice
+from autoshard.report.evidence import Evidence
+from autoshard.report.traffic import Collective
+from autoshard.report.wording import listed, location, size
+from autoshard.rules.linalg import OF_MATRICES
+
+_HEAVY = frozenset({*PRODUCTS, *ATTENTION, *OF_MATRICES, "sort", "top_k", "fft", "local_map"})
+"""Lighter work is repeated by design: norms along a tensor axis, and an update on each replica."""
+
+
+class _Waste:
+    def __init__(self, evidence: Evidence, collectives: Sequence[Collective]) -> None:
+        self._evidence, self._layout = evidence, evidence.partitioned.layout
+        self._lineage, self._estimate = evidence.lineage, evidence.estimate
+        self._links = Links.of(evidence.mesh, evidence.estimate.hardware, evidence.stage_axes)
+        self._traffic = list(zip(collectives, evidence.movers, strict=True))
+
+    def _advice(self, kind: str, problem: str, remedy: str, seconds: float) -> Iterator[Advice]:
+        if seconds > LEAST_SHARE * self._estimate.step_seconds:
+            share = min(seconds / self._estimate.step_seconds, 1.0)
+            yield Advice(kind, problem, remedy, "time", share)
+
+    def _seconds(self, collective: Collective) -> float:
+        once = self._links.seconds(collective.kind, collective.bytes, collective.axes)
+        return collective.count * once
+
+    def _is_activation(self, value: Value) -> bool:
+        lineage = self._lineage
+        return value in lineage.from_data and not lineage.is_update(lineage.flow.producers[value])
+
+    def _gathers_activations(self, change: Change, axes: Axes) -> bool:
+        """Attention needs every key, so only other work counts along a sequence's axes."""
+        if not self._is_activation(change.value) or (
+            change.user_rule and change.user_rule.fallback
+        ):
+            return False
+        is_attention = change.user is not None and change.user.name in (*PRODUCTS, *ATTENTION)
+        split = self._evidence.row_axes if is_attention else self._evidence.batch_axes
+        return not set(split).isdisjoint(axes)
+
+    @functools.cached_property
+    def _activation_gathers(self) -> list[tuple[Collective, Change]]:
+        return [
+            (collective, mover.facts)
+            for collective, mover in self._traffic
+            if mover and mover.name == Move.ALL_GATHER and isinstance(mover.facts, Change)
+            if self._gathers_activations(mover.facts, collective.axes)
+        ]
+
+    def gathers(self) -> Iterator[Advice]:
+        by_line: dict[str, list[Collective]] = defaultdict(list)
+        for collective, _ in self._activation_gathers:
+            by_line[collective.source].append(collective)
+        for source, group in by_line.items():
+            largest = max(group, key=self._seconds)
+            sent = sum(collective.sent_bytes for collective in group)
+            yield from self._advice(
+                "gather",
+                f"Activations that the batch splits over {'*'.join(largest.axes)} are gathered at "
+                f"{location(source)}, and each device sends {size(sent)} for it: {largest.reason}.",
+                "If each device may work on its own part there, wrap that code in local_map.",
+                sum(map(self._seconds, group)),
+            )
+
+    def _placements(self, node: Node) -> list[Placement]:
+        return [
+            *(self._layout.needed[use] for use in node.uses),
+            *map(self._layout.of, node.results),
+        ]
+
+    @functools.cached_property
+    def _work(self) -> dict[Node, float]:
+        """Each operation's part of the time that a device computes."""
+        sizes, counts = (
+            self._layout.sizes,
+            {op: n for op, n, _ in runs(self._evidence.partitioned.whole)},
+        )
+        work = {}
+        for node in self._lineage.flow.nodes:
+            if node.kind is not Kind.OP or node.op is None or node.op.name in VIEWS:
+                continue
+            placements = self._placements(node)
+            pairs = zip((*node.operands, *node.results), placements, strict=True)
+            shards = tuple(Value(p.local_shape(v.shape, sizes), v.dtype) for v, p in pairs)
+            local = node.op.rewired(shards[: len(node.operands)], shards[len(node.operands) :])
+            passes = sizes[TIME] if any(TIME in p.axes for p in placements) else 1
+            work[node] = passes * counts[node.op] * unfused_seconds(local, self._estimate.hardware)
+        scale = self._estimate.compute_seconds / (sum(work.values()) or 1)
+        return {node: scale * seconds for node, seconds in work.items()}
+
+    def _repeated_along(self, node: Node, explained: Collection[tuple[str, str]]) -> Axes:
+        evidence, op = self._evidence, node.op
+        assert op is not None
+        used = {axis for p in self._placements(node) for axis in (*p.axes, *p.partial)}
+        used.update(op.origin.manual, evidence.idle_axes, evidence.stage_axes)
+        unused = [axis for axis, n in evidence.mesh.shape.items() if n > 1 and axis not in used]
+        if not unused or node.rule.fallback:
+            return ()
+        if op.name in _HEAVY and (op.origin.module, op.origin.source) not in explained:
+            return tuple(unused)
+        is_rows = op.name in _HEAVY or (
+            node in self._whole_batch and not self._lineage.is_update(node)
+        )
+        return tuple(axis for axis in unused if is_rows and axis in evidence.row_axes)
+
+    @functools.cached_property
+    def _whole_batch(self) -> set[Node]:
+        """The nodes that follow from gathered activations before anything sums over them."""
+        gathered = {change.value for _, change in self._activation_gathers}
+        found = set()
+        for node in self._lineage.flow.nodes:
+            if node.kind is not Kind.INPUT and not gathered.isdisjoint(node.operands):
+                axes = {axis for placement in self._placements(node) for axis in placement.axes}
+                if not axes.issuperset(self._evidence.row_axes):
+                    found.add(node)
+                    gathered.update(node.results)
+        return found
+
+    def _gathered_at(self, axes: Axes) -> str:
+        sources = [c.source for c, _ in self._activation_gathers if set(c.axes) & set(axes)]
+        return f" Their operands are first gathered at {location(sources[0])}." if sources else ""
+
+    def repeated_on_devices(self, whole_weights: Collection[int]) -> Iterator[Advice]:
+        """One cause spreads over many lines, so all that repeats along some axes counts as one."""
+        appliers = (op for index in whole_weights for op in self._evidence.appliers(index))
+        explained = {(op.origin.module, op.origin.source) for op in appliers}
+        lost: dict[Axes, dict[tuple[str, str], float]] = defaultdict(lambda: defaultdict(float))
+        for node, seconds in self._work.items():
+            if node.op and (axes := self._repeated_along(node, explained)):
+                devices = group_size(axes, self._layout.sizes)
+                lost[axes][node.op.name, node.op.origin.source] += seconds * (1 - 1 / devices)
+        for axes, by_line in lost.items():
+            worst = [
+                f"{name} at {location(line)}" for (name, line), _ in Counter(by_line).most_common()
+            ]
+            yield from self._advice(
+                "repeated",
+                f"The {group_size(axes, self._layout.sizes)} devices along {'*'.join(axes)} each "
+                f"do the same work in {listed(worst, 4)}.{self._gathered_at(axes)}",
+                "Give those arrays a dimension that divides by that number, and split it with "
+                "reshard or local_map; or give the axis another strategy.",
+                sum(by_line.values()),
+            )
+
+    def _loop_seconds(self, loop: Op) -> float:
+        kernels = fuse(loop.regions[0], self._estimate.hardware.platform)
+        return loop.params["length"] * time_program(kernels, self._links).seconds
+
+    def second_pass(self) -> Iterator[Advice]:
+        ops = () if self._evidence.stage_axes else self._evidence.partitioned.local.ops
+        loops = [op for op in ops if op.name == "microbatches"]
+        passes = [op for op in loops if any(o.name in PRODUCTS for o in op.regions[0].walk())]
+        for loop in passes[:-1]:
+            yield from self._advice(
+                "repeated",
+                f"The model runs twice on each micro-batch, since {location(loop.origin.source)} "
+                "makes a value of the whole batch that later work needs.",
+                "If the step fits without micro-batches, drop them. coupling='local' also saves "
+                "the pass, but changes results.",
+                self._loop_seconds(loop),
+            )
+
+    def gathers_in_loops(self) -> Iterator[Advice]:
+        sharding = self._evidence.placed.sharding
+        origins = {loop.origin for loop in sharding.gathering_loops} if sharding else ()
+        for loop in self._evidence.partitioned.local.walk() if origins else ():
+            if loop.origin in origins and "length" in loop.params:
+                inside = set(loop.regions[0].walk())
+                gathers = [c for c, m in self._traffic if m in inside and c.kind == Move.ALL_GATHER]
+                yield from self._advice(
+                    "repeated",
+                    f"The loop at {location(loop.origin.source)} gathers the same weights in each "
+                    f"of its {loop.params['length']} iterations.",
+                    "If a device can hold them whole, pass reshard_after_forward=False to FSDP.",
+                    sum(map(self._seconds, gathers)) * (1 - 1 / max(loop.params["length"], 1)),
+                )
+
+
+def advise_on_waste(
+    evidence: Evidence, collectives: Sequence[Collective], whole_weights: Collection[int]
+) -> list[Advice]:
+    """`whole_weights` are those that the user keeps whole, or that other advice names already."""
+    waste = _Waste(evidence, collectives)
+    return [
+        *waste.gathers(),
+        *waste.repeated_on_devices(whole_weights),
+        *waste.second_pass(),
+        *waste.gathers_in_loops(),
+    ]

@@ -1,0 +1,60 @@
+"""SmolLM2-135M with scanned layers and a remat around it all, on pp2 x fsdp2."""
+
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import autoshard as ash
+from autoshard.cli import hub
+from autoshard.cli.data import tokenize
+from autoshard.cli.job import next_token_loss
+from autoshard.cli.pretrained import FILE_PATTERNS, pretrained_llama
+from tests.processes import ROOT
+
+CONFIG = Path(ROOT, "configs/smollm2-135m.yaml")
+
+
+def gradients(model, batch):
+    return nnx.value_and_grad(nnx.remat(next_token_loss))(model, batch)
+
+
+def train_step(model, optimizer, batch):
+    loss, grads = gradients(model, batch)
+    optimizer.update(model, grads)
+    return loss
+
+
+@pytest.mark.slow
+def test_it_has_one_devices_gradients_and_fine_tunes():
+    config = ash.load_config(CONFIG)
+    build = pretrained_llama(
+        hub.locate(config.model.pretrained, CONFIG, FILE_PATTERNS), scan_layers=True
+    )
+    rows = tokenize(topics["execmodel"], config)[0][: 4 * 33].reshape(4, 33)
+    batch = {"tokens": rows[:, :-1], "labels": rows[:, 1:]}
+    strategies = ash.Pipeline("pp", microbatches=2), ash.FSDP("fsdp")
+    mesh = ash.make_mesh({"pp": 2, "fsdp": 2})
+
+    def make_state():
+        model = build()
+        return model, nnx.Optimizer(model, optax.adamw(1e-4), wrt=nnx.Param)
+
+    step = ash.parallelize(mesh, *strategies, donate_argnums=(0, 1))(train_step)
+    model, optimizer = step.init(make_state, batch)
+    loss, grads = jax.device_get(
+        ash.parallelize(mesh, *strategies, like=step)(gradients)(model, batch)
+    )
+    expected_loss, expected = jax.device_get(nnx.jit(gradients)(build(), batch))
+    pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(expected), strict=True)
+    error = max(np.abs(got - want).max() / np.abs(want).max() for got, want in pairs)
+    losses = [float(step(model, optimizer, batch)) for _ in range(5)]
+    print(f"loss {loss:.6f} against {expected_loss:.6f}, gradients within {error:.1e}; {losses}")
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert error < 1e-4
+    assert losses[0] == pytest.approx(expected_loss, rel=1e-5)
+    assert losses[-1] < losses[0] / 2
