@@ -29,6 +29,12 @@ def train_step(model, optimizer, batch):
     return loss
 
 
+def largest_error(grads, expected):
+    """As a share of its leaf's largest element."""
+    pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(expected), strict=True)
+    return max(np.abs(got - want).max() / np.abs(want).max() for got, want in pairs)
+
+
 @pytest.mark.slow
 def test_it_has_one_devices_gradients_and_fine_tunes():
     config = ash.load_config(CONFIG)
@@ -49,12 +55,16 @@ def test_it_has_one_devices_gradients_and_fine_tunes():
     loss, grads = jax.device_get(
         ash.parallelize(mesh, *strategies, like=step)(gradients)(model, batch)
     )
-    expected_loss, expected = jax.device_get(nnx.jit(gradients)(build(), batch))
-    pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(expected), strict=True)
-    error = max(np.abs(got - want).max() / np.abs(want).max() for got, want in pairs)
+    single, alone = nnx.jit(gradients), build()
+    expected_loss, expected = jax.device_get(single(alone, batch))
+    # What reordering alone does to 30 layers in float32: one device, a row at a time.
+    by_row = [single(alone, {k: x[i : i + 1] for k, x in batch.items()})[1] for i in range(4)]
+    noise = largest_error(jax.tree.map(lambda *parts: sum(parts) / 4, *by_row), expected)
+    error = largest_error(grads, expected)
     losses = [float(step(model, optimizer, batch)) for _ in range(5)]
-    print(f"loss {loss:.6f} against {expected_loss:.6f}, gradients within {error:.1e}; {losses}")
+    print(f"loss {loss:.6f} against {expected_loss:.6f}, gradients within {error:.1e}")
+    print(f"reordering gives {noise:.1e}; fine-tuning gives the losses {losses}")
     assert loss == pytest.approx(expected_loss, rel=1e-5)
-    assert error < 1e-4
+    assert error < 3 * noise < 1e-3
     assert losses[0] == pytest.approx(expected_loss, rel=1e-5)
     assert losses[-1] < losses[0] / 2

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 TOKENS = integers(32, 8, 6, low=1)
 SIZES = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 32}
+BART_SIDE = {"layers": 2, "attention_heads": 4, "ffn_dim": 64}
 MODELS = {
     "gpt2": ("FlaxGPT2LMHeadModel", {**SIZES, "n_positions": 16}),
     "bert": (
@@ -24,9 +25,10 @@ MODELS = {
         "FlaxLlamaForCausalLM",
         {**SIZES, "intermediate_size": 64, "max_position_embeddings": 16},
     ),
-    "t5": (
-        "FlaxT5ForConditionalGeneration",
-        {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "vocab_size": 32},
+    "bart": (
+        "FlaxBartForConditionalGeneration",
+        {"d_model": 32, "vocab_size": 32, "max_position_embeddings": 16}
+        | {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in BART_SIDE.items()},
     ),
 }
 
@@ -42,8 +44,7 @@ def test_training(name, layout):
     model = build(name)
 
     def loss(params, tokens):
-        more = {"decoder_input_ids": tokens} if name == "t5" else {}
-        output = model(tokens, params=params, dropout_rng=jax.random.key(0), train=True, **more)
+        output = model(tokens, params=params, dropout_rng=jax.random.key(0), train=True)
         return optax.softmax_cross_entropy_with_integer_labels(output.logits, tokens).mean()
 
     def step(params, batch):
