@@ -27,7 +27,7 @@ def _named_dims(spec: PartitionSpec, rank: int) -> Placement:
 def _untyped_combiner(jaxpr: Any) -> Any:
     """A scatter's or reduction's function of scalars, traced under no mesh.
 
-    It would otherwise be lowered with constraints on the whole mesh, which a pipeline's stage lacks.
+    It would otherwise be lowered with constraints on the whole mesh, which a stage lacks.
     """
     meshes = [step.ctx.cur_abstract_mesh for step in jaxpr.eqns]
     if jaxpr.constvars or all(mesh.empty or mesh.are_all_axes_auto for mesh in meshes):
@@ -58,7 +58,9 @@ def take_from(params: dict[str, Any]) -> tuple[dict[str, Any], PartitionSpec | N
     """An equation's parameters without its result's sharding, and that if it names an axis."""
     for name in _COMBINERS.intersection(params):
         jaxpr = params[name]
-        avals = [var.aval for var in jaxpr.invars] if isinstance(jaxpr, Jaxpr) else [None]
+        avals: list[Any] = (
+            [var.aval for var in jaxpr.invars] if isinstance(jaxpr, Jaxpr) else [None]
+        )
         if all(type(aval) is jax.core.ShapedArray and not aval.shape for aval in avals):
             params = {**params, name: _untyped_combiner(jaxpr)}
     for name in ("out_sharding", "sharding"):

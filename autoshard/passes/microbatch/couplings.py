@@ -25,6 +25,8 @@ from autoshard.passes.propagate import Splits
 from autoshard.passes.routes import find_route
 from autoshard.rules.manual import EDGES
 
+_CAN_SPLIT = ("scan", "cond", "optimization_barrier")
+
 
 @dataclass(eq=False)
 class HiddenCouplings(Exception):
@@ -34,8 +36,8 @@ class HiddenCouplings(Exception):
         enclosed: The uses inside control flow that need a value of the whole batch, each with a
             function from an obstacle to the error.
         recomputed: The operands that a remat computes again.
-        waiting: The operands that hold up a per-example loop or cond until a sum is finished,
-            though nothing per-example needs them, as with a running auxiliary loss.
+        waiting: The operands that hold up per-example control flow or a barrier until a sum is
+            finished, though nothing per-example needs them, as with a running auxiliary loss.
         repeating_effects: The loops and branches that have both effects and per-example work.
         on_rows: The operations that time splits, or that hold one.
         serving: The operations that per-example work waits for.
@@ -88,7 +90,7 @@ class Couplings:
 
     def _check_nothing_is_hidden(self) -> None:
         loops = {node.op for node in self._flow.nodes if node.op and node.op.regions}
-        if not (loops or self._recomputed):
+        if not (loops or self._recomputed or self._crossings):
             return
         split = [n for n in self._per_example if any(TIME in p.axes for p in self._lies(n))]
         timed, on_rows = ({n.op for n in nodes if n.op} for nodes in (self._per_example, split))
@@ -96,9 +98,7 @@ class Couplings:
         on_rows.update([op for op in loops if _holds_any(op, on_rows)])
         serving = self._ancestors(split)
         effects = {op for op in loops & timed if op.effectful}
-        may_split = {
-            op for op in on_rows if op.name in ("scan", "cond") and "may_wait" not in op.params
-        }
+        may_split = {op for op in on_rows if op.name in _CAN_SPLIT and "may_wait" not in op.params}
         waiting = {
             node.uses[0]
             for node in self._flow.nodes

@@ -54,6 +54,12 @@ class _Exposer:
         is_coupling = not hidden.serving.isdisjoint(tail.ops)
         return None if is_coupling and can_unroll(op) else split(op, tail)
 
+    def _split_barrier(self, op: Op) -> list[Op]:
+        late = [i for i in range(len(op.inputs)) if (op, i) in self._hidden.waiting]
+        early = [i for i in range(len(op.inputs)) if i not in late]
+        parts = ([(op.inputs[i], op.outputs[i]) for i in part] for part in (early, late))
+        return [op.rewired(*zip(*pairs, strict=True)) for pairs in parts] if late else [op]
+
     def _refusal(self, op: Op) -> CouplingError:
         where = f"inside a {op.name}, which cannot be split in two passes"
         if op.name == "scan":
@@ -84,6 +90,8 @@ class _Exposer:
             regions = op.regions if op.name == "shard_map" else tuple(map(self.rewrite, op.regions))
             if regions != op.regions:
                 ops.append(op.rewired(op.inputs, regions=regions))
+            elif op.name == "optimization_barrier":
+                ops += self._split_barrier(op)
             elif not (regions and (self._must_change(op) or self._waiting_inputs(op))):
                 ops.append(op)
             elif op not in twins and (parts := self._split(op)):
