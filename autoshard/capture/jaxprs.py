@@ -11,34 +11,18 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from autoshard.capture import compat, folding, kernels, typed_shardings, unit_axes
+from autoshard.capture import calls, compat, kernels, typed_shardings, unit_axes
 from autoshard.capture.context import Context
 from autoshard.capture.control_flow import CONTROL_FLOW
-from autoshard.capture.partitioned_calls import read_partitioned_call
 from autoshard.capture.scopes import read_name_stack
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
 from autoshard.ir.origin import Origin, Phase, package_folders
 from autoshard.ir.placement import Constraint
-from autoshard.rules.callbacks import CALLBACKS
 from autoshard.rules.generators import WHOLE_STREAM
-from autoshard.rules.registry import MAKERS
 
 Values = Sequence[Value]
 
-_CALLS = frozenset(
-    {
-        "call",
-        "closed_call",
-        "composite",
-        "custom_jvp_call",
-        "custom_vjp_call",
-        "custom_vmap_call",
-        "eval_jaxpr",
-        "remat_opt",
-        "xla_metadata_call",
-    }
-)
 _IDENTITIES = frozenset({"name", "stop_gradient", "pvary", "stage", "layout_constraint"})
 _REF_CREATORS = frozenset({"new_ref", "empty_ref", "run_state"})
 
@@ -78,13 +62,14 @@ class GraphBuilder:
     Attributes:
         lifted: By id, each array of at least `lift_bytes` that the jaxpr closes over, with the
             input that stands for it.
+        sources: For each value, its operation, or the same value outside its region.
     """
 
     def __init__(self, context: Context, lift_bytes: float) -> None:
         self.context, self.lift_bytes = context, lift_bytes
         self.lifted: dict[int, tuple[Any, Value]] = {}
-        self._ops: list[Op] = []
-        self._sources: dict[Value, Op | Value] = {}
+        self.ops: list[Op] = []
+        self.sources: dict[Value, Op | Value] = {}
         self._literals: dict[tuple[Any, bytes], Value] = {}
 
     def build(self, closed: Any, origin: Origin, keeps_losses: bool = False) -> Graph:
@@ -106,15 +91,13 @@ class GraphBuilder:
             self._evaluate(jaxpr, [known[var] for var in jaxpr.constvars], inputs, origin)
         )
         if keeps_losses:
-            used = {*outputs, *(value for op in self._ops for value in op.inputs)}
-            forward = (
-                v for op in self._ops if op.origin.phase is Phase.FORWARD for v in op.outputs
-            )
+            used = {*outputs, *(value for op in self.ops for value in op.inputs)}
+            forward = (v for op in self.ops if op.origin.phase is Phase.FORWARD for v in op.outputs)
             outputs += [value for value in forward if value not in used and _is_float_scalar(value)]
         inputs += [value for _, value in self.lifted.values()]
-        return without_dead_ops(Graph(tuple(inputs), tuple(self._ops), tuple(outputs)))
+        return without_dead_ops(Graph(tuple(inputs), tuple(self.ops), tuple(outputs)))
 
-    def _inline(self, closed: Any, inputs: Values, caller: Origin) -> Values:
+    def inline(self, closed: Any, inputs: Values, caller: Origin) -> Values:
         return self._evaluate(*compat.opened(closed), inputs, caller)
 
     def _evaluate(
@@ -122,11 +105,11 @@ class GraphBuilder:
     ) -> Values:
         env = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, constant in zip(jaxpr.constvars, constants, strict=True):
-            env[var] = self._constant(constant, var.aval, caller)
+            env[var] = self.constant(constant, var.aval, caller)
 
         def read(atoms: Any) -> list[Value]:
             return [
-                self._constant(a.val, a.aval, caller) if type(a) is Literal else env[a]
+                self.constant(a.val, a.aval, caller) if type(a) is Literal else env[a]
                 for a in atoms
             ]
 
@@ -148,7 +131,7 @@ class GraphBuilder:
             env.update(zip(equation.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
 
-    def _constant(self, array: Any, aval: Any, origin: Origin) -> Value:
+    def constant(self, array: Any, aval: Any, origin: Origin) -> Value:
         if type(aval) is not jax.core.ShapedArray:
             raise _refs_refused(origin)
         value = Value(aval.shape, aval.dtype)
@@ -159,14 +142,14 @@ class GraphBuilder:
             if not aval.shape:
                 value.literal = array
                 return self._literals.setdefault((aval.dtype, array.tobytes()), value)
-        return self._emit("constant", (), [value], origin, {"array": array})[0]
+        return self.emit("constant", (), [value], origin, {"array": array})[0]
 
-    def _emit(
+    def emit(
         self, name: str, inputs: Values, like: Any, origin: Origin, params: Any, **fields: Any
     ) -> Values:
         outputs = tuple(Value(typed.shape, typed.dtype) for typed in like)
-        self._ops.append(Op(name, tuple(inputs), outputs, params, origin, **fields))
-        self._sources.update(dict.fromkeys(outputs, self._ops[-1]))
+        self.ops.append(Op(name, tuple(inputs), outputs, params, origin, **fields))
+        self.sources.update(dict.fromkeys(outputs, self.ops[-1]))
         return outputs
 
     def _constrain(self, value: Value, constraint: Constraint | None, origin: Origin) -> Value:
@@ -176,7 +159,7 @@ class GraphBuilder:
             checked = constraint.checked("its array", value.shape, self.context.sizes)
         except ShardingError as error:
             raise ShardingError(f"{origin.source}: {error}") from None
-        return self._emit("constraint", [value], [value], origin, {"constraint": checked})[0]
+        return self.emit("constraint", [value], [value], origin, {"constraint": checked})[0]
 
     def _annotate(self, value: Value, constraint: Constraint | None, origin: Origin) -> Value:
         """For JAX's own annotations, which a model may have for axes that this mesh lacks."""
@@ -195,14 +178,14 @@ class GraphBuilder:
             raise _refs_refused(origin)
         if name in _IDENTITIES:
             return inputs
-        if name in _CALLS:
-            return self._inline(compat.callee(params), inputs, origin)
+        if name in calls.HANDLERS:
+            return calls.HANDLERS[name](self, equation, inputs, origin)
         if name in _SPECIAL:
             return _SPECIAL[name](self, equation, inputs, origin)
         if name in unit_axes.COLLECTIVES:
             params, has_axes = unit_axes.without_axes(params, self.context.unit_axes(origin.manual))
             if not has_axes:
-                return self._alone(equation, inputs, origin)
+                return calls.collective_alone(self, equation, inputs, origin)
         untyped, spec = typed_shardings.take_from(params)
         avals = [var.aval for var in equation.outvars]
         if any(type(aval) is not jax.core.ShapedArray for aval in avals):
@@ -224,7 +207,7 @@ class GraphBuilder:
         has_body = "jaxpr" in params and name not in ("reduce", "reduce_window")
         needs_context = facts or (has_body and not (effectful or origin.manual))
         run = functools.partial(kernels.replay, equation) if needs_context else None
-        outputs = self._emit(
+        outputs = self.emit(
             name,
             inputs,
             avals,
@@ -250,7 +233,7 @@ class GraphBuilder:
             ]
 
         params = equation.params
-        outputs = self._inline(params["jaxpr"], placed(inputs, params["in_shardings"]), origin)
+        outputs = self.inline(params["jaxpr"], placed(inputs, params["in_shardings"]), origin)
         return placed(outputs, params["out_shardings"])
 
     def _device_put(self, equation: Any, inputs: Values, origin: Origin) -> Values:
@@ -263,7 +246,7 @@ class GraphBuilder:
                 value, Constraint.from_spec(target.spec, len(value.shape), label), origin
             )
         if (space := typed_shardings.memory_space(target, label == "device_put")) is not None:
-            (value,) = self._emit("device_put", [value], [value], origin, {"space": space})
+            (value,) = self.emit("device_put", [value], [value], origin, {"space": space})
         return value
 
     def _sharding_constraint(self, equation: Any, inputs: Values, origin: Origin) -> Values:
@@ -282,7 +265,7 @@ class GraphBuilder:
         return [self._constrain(inputs[0], labelled, origin)]
 
     def _barrier(self, values: Values, origin: Origin, of_remat: bool = False) -> Values:
-        return self._emit("optimization_barrier", values, values, origin, {"of_remat": of_remat})
+        return self.emit("optimization_barrier", values, values, origin, {"of_remat": of_remat})
 
     def _remat(self, equation: Any, inputs: Values, origin: Origin) -> Values:
         """The barrier keeps XLA from merging the recomputation with the forward pass."""
@@ -294,60 +277,7 @@ class GraphBuilder:
                 zip(held, self._barrier([inputs[i] for i in held], origin, True), strict=True)
             )
             inputs = [behind.get(i, value) for i, value in enumerate(inputs)]
-        return self._inline(equation.params["jaxpr"], inputs, origin)
-
-    def _linear_solve(self, equation: Any, inputs: Values, origin: Origin) -> Values:
-        counts = equation.params["const_lengths"]
-        start = counts.matvec + counts.vecmat
-        operands = [*inputs[start : start + counts.solve], *inputs[sum(counts) :]]
-        return self._inline(equation.params["jaxprs"].solve, operands, origin)
-
-    def _expand(self, equation: Any, inputs: Values, origin: Origin) -> Values:
-        """A high-level primitive, like searchsorted, is defined by its expansion."""
-        expansion = functools.partial(equation.primitive.to_lojax, **equation.params)
-        with equation.ctx.manager:
-            jaxpr = jax.make_jaxpr(expansion)(*(var.aval for var in equation.invars))
-        return self._inline(jaxpr, inputs, origin)
-
-    def _alone(self, equation: Any, inputs: Values, origin: Origin) -> Values:
-        """A collective whose group is one device."""
-        name = equation.primitive.name
-        if not origin.manual and (note := unit_axes.warning(name, origin)):
-            self.context.notes[note] = None
-        types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
-        jaxpr = jax.make_jaxpr(unit_axes.on_one_device(name, equation.params))(*types)
-        return self._inline(jaxpr, inputs, origin)
-
-    def _partitioned_call(self, equation: Any, inputs: Values, origin: Origin) -> Values:
-        """Where a `custom_partitioning`'s own rule falls short, that of each step inside serves."""
-        call = read_partitioned_call(equation, self.context.abstract_mesh)
-        start = len(self._ops)
-        outputs = self._inline(equation.params["call"], inputs, origin)
-        inside = Graph((), tuple(self._ops[start:]), ()).walk()
-        is_plain = all(
-            op.regions or (op.name in MAKERS and op.name not in CALLBACKS) for op in inside
-        )
-        if call is None or (is_plain and not call.is_complete):
-            return outputs
-        del self._ops[start:]
-        params = {"function": call.function, "signature": call.signature}
-        return self._emit("local_map", inputs, outputs, origin, params)
-
-    def _platform_index(self, equation: Any, inputs: Values, origin: Origin) -> Values:
-        index = folding.branch_for(self.context.platform, equation.params["platforms"])
-        return [self._constant(index, equation.outvars[0].aval, origin)]
-
-    def _cond(self, equation: Any, inputs: Values, origin: Origin) -> Values:
-        """A branch that can never run must not decide what the others may split."""
-        taken: Any
-        if platforms := equation.params.get("branches_platforms"):
-            taken = folding.branch_for(self.context.platform, platforms)
-        elif (taken := folding.constant_value(inputs[0], self._sources)) is None:
-            return self._control(equation, inputs, origin)
-        return self._inline(equation.params["branches"][int(taken)], inputs[1:], origin)
-
-    def _linear_call(self, equation: Any, inputs: Values, origin: Origin) -> Values:
-        return self._inline(equation.params["callee"], inputs, origin)
+        return self.inline(equation.params["jaxpr"], inputs, origin)
 
     def regions(
         self,
@@ -365,9 +295,9 @@ class GraphBuilder:
         for jaxpr, read in bodies:
             inner = GraphBuilder(self.context, math.inf if origin.manual else self.lift_bytes)
             inputs = [Value(value.shape, value.dtype) for value in types]
-            inner._sources = self._sources
-            self._sources.update(zip(inputs[:invariant], types, strict=False))
-            built.append((inner, inputs, inner._inline(jaxpr, [inputs[i] for i in read], origin)))
+            inner.sources = self.sources
+            self.sources.update(zip(inputs[:invariant], types, strict=False))
+            built.append((inner, inputs, inner.inline(jaxpr, [inputs[i] for i in read], origin)))
         lifted = {key: entry for inner, _, _ in built for key, entry in inner.lifted.items()}
 
         def take_lifted(builder: GraphBuilder) -> list[Value]:
@@ -378,16 +308,16 @@ class GraphBuilder:
 
         return take_lifted(self), tuple(
             without_dead_ops(
-                Graph((*take_lifted(inner), *inputs), tuple(inner._ops), tuple(outputs))
+                Graph((*take_lifted(inner), *inputs), tuple(inner.ops), tuple(outputs))
             )
             for inner, inputs, outputs in built
         )
 
-    def _control(self, equation: Any, inputs: Values, origin: Origin) -> Values:
+    def control(self, equation: Any, inputs: Values, origin: Origin) -> Values:
         name, avals = equation.primitive.name, [var.aval for var in equation.outvars]
         operands, regions, params = CONTROL_FLOW[name](self, equation, inputs, origin)
         effectful = any(op.effectful for region in regions for op in region.ops)
-        return self._emit(
+        return self.emit(
             name, operands, avals, origin, params, regions=regions, effectful=effectful
         )
 
@@ -407,15 +337,9 @@ def _refs_refused(origin: Origin) -> ShardingError:
 
 _SPECIAL: dict[str, Callable[[GraphBuilder, Any, Values, Origin], Values]] = {
     "autoshard_reshard": GraphBuilder._own_reshard,
-    **dict.fromkeys(CONTROL_FLOW, GraphBuilder._control),
-    "call_hi_primitive": GraphBuilder._expand,
-    "cond": GraphBuilder._cond,
-    "custom_partitioning": GraphBuilder._partitioned_call,
-    "platform_index": GraphBuilder._platform_index,
-    "custom_linear_solve": GraphBuilder._linear_solve,
+    **dict.fromkeys(CONTROL_FLOW, GraphBuilder.control),
     "device_put": GraphBuilder._device_put,
     "jit": GraphBuilder._jit,
-    "linear_call": GraphBuilder._linear_call,
     "optimization_barrier": lambda builder, _, inputs, origin: builder._barrier(inputs, origin),
     "remat2": GraphBuilder._remat,
     "reshard": GraphBuilder._typed_reshard,

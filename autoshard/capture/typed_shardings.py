@@ -8,7 +8,6 @@ import functools
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import Jaxpr, Literal
 from jax.sharding import PartitionSpec
 
@@ -37,9 +36,7 @@ def _untyped_combiner(jaxpr: Any) -> Any:
         env: dict[Any, Any] = dict(zip(jaxpr.invars, scalars, strict=True))
 
         def read(atoms: Any) -> list[Any]:
-            return [
-                np.asarray(a.val, a.aval.dtype) if isinstance(a, Literal) else env[a] for a in atoms
-            ]
+            return [atom.val if isinstance(atom, Literal) else env[atom] for atom in atoms]
 
         for step in jaxpr.eqns:
             results = read(step.invars)
