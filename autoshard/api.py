@@ -141,17 +141,21 @@ class ParallelStep:
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Arguments, Executable]:
-        arguments = self._flatten(args, kwargs)
-        if agreement := self._agreement():
-            return agreement.assume(arguments, self._executable)
-        return arguments, self._executable(arguments)
+        def prepare() -> tuple[Arguments, Executable]:
+            arguments = self._flatten(args, kwargs)
+            if agreement := self._agreement():
+                return agreement.assume(arguments, self._executable)
+            return arguments, self._executable(arguments)
+
+        return self._source.attempt(prepare, (self._bound, args, kwargs))
 
     def _prepare_together(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], will_run: bool = True
     ) -> tuple[Arguments, Executable]:
         if agreement := self._agreement():
             flatten = functools.partial(self._flatten, args, kwargs)
-            return agreement.reach(flatten, self._executable, will_run=will_run)
+            reach = functools.partial(agreement.reach, flatten, self._executable, will_run=will_run)
+            return self._source.attempt(reach, (self._bound, args, kwargs))
         return self._prepare(args, kwargs)
 
     def _executable(self, arguments: Arguments) -> Executable:

@@ -129,15 +129,15 @@ def search(
     auto, devices = Auto(memory_limit=memory_limit, hardware=hardware), _as_devices(devices)
     chip = hardware_of(devices[0]) if hardware is None else as_hardware(hardware)
     source = Source(fn, (static_argnums, None), (donate_argnums, None), axis_name)
-    builder = Builder(source, source.flatten(args, {}), hardware=chip)
     flat = make_mesh({"<all>": len(devices)}, devices)
-    request = Request(
-        (),
-        builder.names,
-        as_selectors(batch),
-        spans_processes=process_count(flat) > 1,
-    )
-    structure = _trace(builder, request, flat)
+    names, spans_processes = source.parameters.names_in_call(len(args), ()), process_count(flat) > 1
+    request = Request((), names, as_selectors(batch), spans_processes=spans_processes)
+
+    def trace() -> tuple[Builder, Structure]:
+        builder = Builder(source, source.flatten(args, {}), hardware=chip)
+        return builder, _trace(builder, request, flat)
+
+    builder, structure = source.attempt(trace, args)
     space = Space(structure, request)
     mesh_of = functools.cache(lambda shape: make_mesh(dict(shape), devices))
     nodes, limit = with_node_size(chip, flat), limit_of(auto, chip)

@@ -11,7 +11,7 @@ from flax import linen
 from flax.nnx import graphlib
 
 from autoshard.capture import compat
-from autoshard.capture.freezing import freeze, is_hashable
+from autoshard.capture.freezing import is_hashable
 from autoshard.capture.local_rows import LocalRows
 from autoshard.capture.nnx_objects import FlatObjects, FlatteningCache
 from autoshard.capture.outline import Outline, is_opaque, is_python_value, separate
@@ -77,11 +77,17 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Selection:
-    """Some of a step's arguments, and with `python_numbers` such leaves of all the others."""
+    """Some of a step's arguments.
+
+    Attributes:
+        python_numbers: Whether such leaves of all other arguments count too.
+        equinox_numbers: The same, inside Equinox modules alone.
+    """
 
     positions: frozenset[int] = frozenset()
     keywords: frozenset[str] = frozenset()
     python_numbers: bool = False
+    equinox_numbers: bool = False
 
     def among(self, count: int) -> set[int]:
         """The positions chosen in a call with `count` positional arguments."""
@@ -151,7 +157,8 @@ class Arguments:
             {name: arg for name, arg in kwargs.items() if name not in static.keywords},
         )
         is_static = is_python_value if static.python_numbers else is_opaque
-        outline, plain, objects = separate(dynamic, is_static)
+        is_setting = is_python_value if static.equinox_numbers else None
+        outline, plain, objects = separate(dynamic, is_static, is_setting)
         flat = cache.flatten(objects)
         leaves, contents = jax.tree.flatten((plain, flat.values()))
         types = _array_types(leaves)
@@ -167,7 +174,7 @@ class Arguments:
                 )
         statics = tuple((where, type(value), value) for where, value in self.statics)
         rules = repr(linen.get_logical_axis_rules())
-        structure = freeze(self.outline), self.flat_objects.structure, self.contents
+        structure = self.outline.key(), self.flat_objects.structure, self.contents
         return statics, structure, self.types, rules, compat.trace_settings()
 
 

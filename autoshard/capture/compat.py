@@ -89,6 +89,12 @@ def computes_on_host(equation: Any) -> bool:
     return on_host or equation.params.get("compute_type") == "device_host"
 
 
+def traced_under(equation: Any) -> Any:
+    """The abstract mesh that was current."""
+    with equation.ctx.manager:
+        return jax.sharding.get_abstract_mesh()
+
+
 def splits_bits(equation: Any) -> bool:
     """Whether jax_threefry_partitionable was on where the equation was traced."""
     with equation.ctx.manager:

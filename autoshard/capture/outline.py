@@ -3,13 +3,14 @@
 import functools
 import numbers
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
+from autoshard.capture.freezing import freeze
 from autoshard.capture.local_rows import LocalRows
 from autoshard.capture.nnx_objects import is_nnx
 from autoshard.errors import ShardingError
@@ -37,16 +38,33 @@ class Outline:
     treedef: Any
     slots: tuple[str | _Static, ...]
 
+    @property
+    def _has_only_arrays(self) -> bool:
+        """The usual case, which is worth a shortcut, since every call of a step comes here."""
+        return self.slots.count(_ARRAY) == len(self.slots)
+
     def fill(self, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
         """The inverse of `separate`."""
+        if self._has_only_arrays:
+            return self.treedef.unflatten(arrays)
         sources = {_ARRAY: iter(arrays), _OBJECT: iter(objects)}
         leaves = [next(sources[s]) if isinstance(s, str) else s.value for s in self.slots]
         return self.treedef.unflatten(leaves)
 
     def sort(self, items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Of one item for each leaf, those of the arrays and those of the NNX objects."""
+        if self._has_only_arrays:
+            return list(items), []
         pairs = list(zip(items, self.slots, strict=True))
         return [x for x, s in pairs if s is _ARRAY], [x for x, s in pairs if s is _OBJECT]
+
+    def key(self) -> Hashable:
+        """Equal for outlines that trace alike. A plain object counts with its attributes."""
+        if self._has_only_arrays:
+            return self.treedef
+        statics = [slot.value for slot in self.slots if type(slot) is _Static]
+        attributes = [getattr(value, "__dict__", None) for value in statics if not callable(value)]
+        return freeze(self), freeze(attributes)
 
     def check_statics(self, holder: str) -> None:
         """Refuses static leaves that would bake their arrays into the program."""
@@ -95,31 +113,35 @@ def _inside_equinox_modules(tree: Any) -> set[int]:
     return found
 
 
+def has_equinox_numbers(tree: Any) -> bool:
+    leaves = jax.tree.leaves(tree, is_nnx)
+    return any(type(leaves[i]) in _PYTHON_NUMBERS for i in _inside_equinox_modules(tree))
+
+
 def separate(
     tree: Any,
     is_static: Callable[[Any], bool] = is_opaque,
-    is_setting: Callable[[Any], bool] = is_python_value,
+    is_setting: Callable[[Any], bool] | None = None,
 ) -> tuple[Outline, list[Any], list[Any]]:
     """A tree's outline, its arrays and numbers, and its NNX objects.
 
     Args:
-        is_setting: Picks further static leaves inside Equinox modules, whose layers branch on
-            plain numbers and flags.
+        is_setting: Picks further static leaves inside Equinox modules. By default their Python
+            numbers are static if something else in them is, since only `eqx.filter_jit` takes
+            such a model, and it has them so.
     """
     items, treedef = jax.tree.flatten(tree, is_leaf=is_nnx)
-    doubtful = {
-        i for i, x in enumerate(items) if not is_nnx(x) and is_setting(x) and not is_static(x)
+    examples = dict(zip(map(type, items), items, strict=True))
+    kinds = {
+        cls: _OBJECT if is_nnx(item) else None if is_static(item) else _ARRAY
+        for cls, item in examples.items()
     }
-    settings = doubtful and doubtful & _inside_equinox_modules(tree)
-    slots: list[str | _Static] = []
-    arrays, objects = [], []
-    for place, item in enumerate(items):
-        if is_nnx(item):
-            slots.append(_OBJECT)
-            objects.append(item)
-        elif is_static(item) or place in settings:
-            slots.append(_Static(item, type(item)))
-        else:
-            slots.append(_ARRAY)
-            arrays.append(item)
-    return Outline(treedef, tuple(slots)), arrays, objects
+    slots: list[Any] = [kinds[type(item)] or _Static(item, type(item)) for item in items]
+    may_be_setting = is_setting or is_python_value
+    if any(kinds[cls] is _ARRAY and may_be_setting(item) for cls, item in examples.items()):
+        inside = _inside_equinox_modules(tree)
+        if is_setting or any(isinstance(slots[i], _Static) for i in inside):
+            for i in (i for i in inside if slots[i] is _ARRAY and may_be_setting(items[i])):
+                slots[i] = _Static(items[i], type(items[i]))
+    outline = Outline(treedef, tuple(slots))
+    return outline, *outline.sort(items)

@@ -6,11 +6,13 @@ split only if the callback then does to a shard just what it would do to a whole
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+import numbers
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -53,17 +55,30 @@ def _equations(jaxpr: Any) -> list[Any]:
     return found
 
 
-def _work(jaxpr: Any, may_sum: bool) -> list[Any] | None:
-    """Its steps and their types, or None if any is a collective other than a final sum."""
-    steps = []
+def _as_text(param: Any) -> str:
+    """Numbers and names. Functions and shardings differ between any two traces."""
+    if isinstance(param, tuple | list):
+        return " ".join(map(_as_text, param))
+    if isinstance(param, np.ndarray | jax.Array):
+        return np.asarray(param).tobytes().hex()
+    return str(param) if isinstance(param, numbers.Number | str) else ""
+
+
+def _work(traced: Any, summed: Collection[int] = ()) -> list[Any] | None:
+    """Its steps and constants, or None unless its only collectives sum the `summed` results."""
+    jaxpr, steps = traced.jaxpr, list[Any]([_as_text(traced.consts)])
+    unsummed = [jaxpr.outvars[position] for position in summed]
     for equation in _equations(jaxpr):
         name = equation.primitive.name
         if name not in unit_axes.COLLECTIVES:
             literals = [str(atom.val) for atom in equation.invars if hasattr(atom, "val")]
-            steps.append((name, literals, [var.aval.shape for var in equation.outvars]))
-        elif not (may_sum and name.startswith("psum") and equation.outvars[0] in jaxpr.outvars):
+            shapes = [var.aval.shape for var in equation.outvars]
+            steps.append((name, literals, shapes, _as_text(list(equation.params.values()))))
+        elif name.startswith("psum") and equation.outvars[0] in unsummed:
+            unsummed.remove(equation.outvars[0])
+        else:
             return None
-    return steps
+    return None if unsummed else steps
 
 
 class _Callback:
@@ -114,12 +129,13 @@ class _Callback:
         }
         return self._for_whole_arrays(self._shapes(lengths))(*shards)
 
-    def separates(self, label: Hashable, length: int, is_summed: bool) -> bool:
+    def separates(self, label: Hashable, length: int) -> bool:
         """Whether the shards along `label` can be worked on alone."""
         parts = next((n for n in range(2, math.isqrt(length) + 1) if length % n == 0), length)
         shapes = self._shapes({label: length // parts})
         shards = list(map(jax.core.ShapedArray, shapes, [aval.dtype for aval in self._avals]))
         operands = shards[: self._count]
+        summed = [i for i, term in enumerate(self._terms[self._count :]) if label not in term]
         for axis in self._axes:
             mesh = AbstractMesh(tuple(parts if a == axis else 1 for a in self._axes), self._axes)
             specs = [PartitionSpec(*(axis if x == label else None for x in t)) for t in self._terms]
@@ -135,9 +151,9 @@ class _Callback:
                 )
             except Exception:  # A callback refuses a sharding in whatever way it likes.
                 continue
-            work = _work(alone.jaxpr, may_sum=False)
+            work = _work(alone)
             fits = [aval.shape for aval in alone.out_avals] == shapes[self._count :]
-            if fits and work is not None and work == _work(split.jaxpr, is_summed):
+            if fits and work is not None and work == _work(split, summed):
                 return True
         return False
 
@@ -160,7 +176,7 @@ def read_partitioned_call(equation: Any, mesh: AbstractMesh) -> PartitionedCall 
         label
         for label, length in lengths.items()
         if (label not in summed or label in rule.reduction_factors)
-        and callback.separates(label, length, label in summed)
+        and callback.separates(label, length)
     }
     if not free:
         return None

@@ -19,7 +19,7 @@ from autoshard.capture.context import Context
 from autoshard.capture.jaxprs import GraphBuilder
 from autoshard.capture.naming import describe_inputs, describe_outputs, with_linen_owners
 from autoshard.capture.nnx_objects import FlatObjects, Structure, rebuild
-from autoshard.capture.outline import Outline, separate
+from autoshard.capture.outline import Outline, is_python_value, separate
 from autoshard.capture.scopes import SiblingsMayNeedToMatch, module_scopes, remove_tags
 from autoshard.capture.tracing import trace_on
 from autoshard.capture.unit_axes import with_axes_bound
@@ -148,7 +148,7 @@ def capture(
         with module_scopes(roots, module_outputs, siblings_match) as called:
             result = function(*args, **kwargs)
         linen_classes.update(called)
-        outline, plain, returned = separate(result)
+        outline, plain, returned = separate(result, is_setting=is_python_value)
         outline.check_statics("The step's result")
         remove_tags((objects, tuple(returned)))
         mark_as_data((objects, tuple(returned)))

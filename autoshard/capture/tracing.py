@@ -56,7 +56,7 @@ def _typed(
     types: Sequence[ArrayType], specs: Sequence[PartitionSpec | None] | None, mesh: AbstractMesh
 ) -> Iterator[jax.ShapeDtypeStruct]:
     for (shape, dtype, weak), spec in zip(types, specs or [None] * len(types), strict=True):
-        sharding = None if spec is None else NamedSharding(mesh, spec)
+        sharding = NamedSharding(mesh, spec or PartitionSpec()) if mesh.explicit_axes else None
         yield jax.ShapeDtypeStruct(shape, dtype, weak_type=weak, sharding=sharding)
 
 

@@ -28,7 +28,7 @@ def _untyped_combiner(jaxpr: Any) -> Any:
 
     It would otherwise be lowered with constraints on the whole mesh, which a stage lacks.
     """
-    meshes = [step.ctx.cur_abstract_mesh for step in jaxpr.eqns]
+    meshes = list(map(compat.traced_under, jaxpr.eqns))
     if jaxpr.constvars or all(mesh.empty or mesh.are_all_axes_auto for mesh in meshes):
         return jaxpr
 

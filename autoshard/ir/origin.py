@@ -43,6 +43,7 @@ class Origin:
 
     Attributes:
         manual: Inside a user's shard_map, the axes over which the code is per-device already.
+        branch: If it stood in a cond that now runs every branch: that cond's origin, and which.
     """
 
     traceback: Any = None
@@ -51,6 +52,7 @@ class Origin:
     phase: Phase = Phase.OUTSIDE
     caller: "Origin | None" = None
     manual: tuple[str, ...] = ()
+    branch: "tuple[Origin, int] | None" = None
 
     @property
     def source(self) -> str:

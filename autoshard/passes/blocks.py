@@ -34,9 +34,10 @@ class _Subtree:
                 found[key].append(child)
         return list(found.values())
 
-    def holds_blocks(self) -> bool:
-        has_own = any(len(f) > 1 and all(c.children for c in f) for f in self.families())
-        return has_own or any(child.holds_blocks() for child in self.children.values())
+    def count_blocks(self) -> int:
+        """The length of its longest run of repeated blocks, at any depth."""
+        own = [len(f) for f in self.families() if len(f) > 1 and all(c.children for c in f)]
+        return max([0, *own, *(child.count_blocks() for child in self.children.values())])
 
     @property
     def is_list(self) -> bool:
@@ -67,9 +68,9 @@ class _Grouper:
     def _is_model(self, tree: _Subtree, family: Sequence[_Subtree], size: int) -> bool:
         """Whether an element of an argument is a part of the state, as in `(params, opt_state)`."""
         if tree.size < _LEAST_SHARE_OF_A_MODEL * size:
-            return False
+            return tree.count_blocks() > len(family)
         has_twin = any(o is not tree and o.children.keys() == tree.children.keys() for o in family)
-        return tree.holds_blocks() or (not has_twin and 2 * tree.size > size)
+        return tree.count_blocks() > 0 or (not has_twin and 2 * tree.size > size)
 
     def _runs(self, arrays: Sequence[_Subtree]) -> None:
         """In a flat list, as Keras keeps its weights, a matrix and the vectors after it are a
@@ -92,7 +93,7 @@ class _Grouper:
             family = families.get(child, ())
             if is_model and tree.is_list and self._is_model(child, family, tree.size):
                 self.visit(child, is_model=True)
-            elif self._by_blocks and family and (len(family) > 1 or not child.holds_blocks()):
+            elif self._by_blocks and family and (len(family) > 1 or not child.count_blocks()):
                 self.groups |= dict.fromkeys(child.weights, child.name)
             else:
                 self.visit(child, is_model=False)

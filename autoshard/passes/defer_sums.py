@@ -130,11 +130,15 @@ class _AxisSums:
 
     def _follow(self, value: Value) -> None:
         """Notes how far a partial sum could travel."""
-        dtype = value.dtype
+        dtype, source = value.dtype, self._flow.producers[value]
+        is_repeated = self._sizes.get(TIME, 1) > 1 and any(
+            TIME in self._splits[source][factor] for factor in source.rule.reductions
+        )
         while (use := self._only_linear_use(value)) is not None:
             node, index = use
-            if node.kind is Kind.STACKED and value.dtype != dtype and self._axis != TIME:
-                return  # The sum was widened, and would only send more for leaving the loop.
+            is_widened = value.dtype != dtype and self._axis != TIME
+            if node.kind is Kind.STACKED and is_widened and not is_repeated:
+                return  # It would only send more for leaving the loop.
             if node.kind is Kind.CARRY:
                 chain = self._accumulation(node) if index == 1 else None
                 if chain is None:

@@ -15,7 +15,7 @@ from autoshard.passes.annotate import Annotations
 from autoshard.passes.defer_sums import defer_sums, without_axis
 from autoshard.passes.find_batch import count_rows, find_batch, likely_data
 from autoshard.passes.flow import Flow, Node, build_flow
-from autoshard.passes.frozen import is_frozen_matrix
+from autoshard.passes.frozen import with_frozen_weights
 from autoshard.passes.fsdp.storage import Sharding, shard_state
 from autoshard.passes.layout import Layout, lay_out
 from autoshard.passes.lineage import Lineage
@@ -32,8 +32,7 @@ class Placed:
     """A layout, and which inputs are what.
 
     Attributes:
-        weights: The float arrays and frozen matrices that are neither the batch nor optimizer
-            state.
+        weights: Parameters, and the other float arrays outside the batch and optimizer state.
         annotations: The constraint that each annotated input was given. One with no label says
             where an earlier plan keeps the input.
         tensor_dims: For the axes of each `TensorParallel` with no names, the dimension that it
@@ -151,6 +150,7 @@ def place(
 ) -> Placed:
     flow, outputs = build_flow(graph, carried)
     spreader, batch, kept = _annotate(graph, leaves, flow, sizes, request)
+    leaves = with_frozen_weights(spreader.lineage, leaves)
     given = spreader.annotations.constraints | kept
     batch_axes, fsdp, is_staged = request.batch_axes, request.fsdp, request.pipeline is not None
     has_time = is_staged or microbatches > 1
@@ -203,7 +203,6 @@ def place(
         i
         for i in others
         if leaves[i].role is Role.PARAMETER
-        or is_frozen_matrix(leaves[i], flow.nodes[i])
         or (
             leaves[i].role is not Role.OPTIMIZER
             and graph.inputs[i].shape

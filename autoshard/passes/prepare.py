@@ -1,6 +1,7 @@
 """Rewrites that change no result but give propagation more freedom."""
 
 import numpy as np
+from jax import lax
 
 from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
 
@@ -9,6 +10,17 @@ _EXTREMES = {"argmax": "reduce_max", "argmin": "reduce_min"}
 
 def _is_empty(value: Value) -> bool:
     return 0 in value.shape and isinstance(value.dtype, np.dtype)
+
+
+def _without_empty_parts(op: Op) -> Op:
+    """Joining or splitting off nothing keeps no dimension whole."""
+    if op.name not in ("concatenate", "split"):
+        return op
+    inputs, outputs = (
+        tuple(v for v in side if not _is_empty(v)) for side in (op.inputs, op.outputs)
+    )
+    is_copy = len(inputs) == len(outputs) == 1
+    return Op("copy", inputs, outputs, {}, op.origin, lax.copy_p) if is_copy else op
 
 
 def prepare(graph: Graph) -> Graph:
@@ -34,7 +46,7 @@ def prepare(graph: Graph) -> Graph:
         ops.append(generator.rewired(tuple(map(own_copy, generator.inputs)), (copy,)))
         return copy
 
-    for op in graph.ops:
+    for op in map(_without_empty_parts, graph.ops):
         if op.regions or any(value in generators or _is_empty(value) for value in op.inputs):
             regions = op.regions if op.name == "shard_map" else tuple(map(prepare, op.regions))
             op = op.rewired(tuple(map(own_copy, op.inputs)), regions=regions)

@@ -13,6 +13,7 @@ from autoshard.passes.flow import Flow, Kind, Node
 
 _POLES = frozenset({"rsqrt", "reciprocal", "log", "log1p", "pow"})
 _BOUNDED = frozenset({"tanh", "logistic", "sin", "cos", "erf", "sign", "clamp"})
+_KEEP_OFF_ZERO = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "sqrt"})
 _NORMALISERS = frozenset({"reduce_sum", "broadcast_in_dim", "reshape", "add"})
 
 
@@ -28,13 +29,15 @@ def _constant(flow: Flow, value: Value) -> np.ndarray | None:
 
 
 def _is_safe_divisor(flow: Flow, value: Value) -> bool:
+    """Whether it is a constant other than zero, or has been kept off zero by a positive one."""
     if (number := _constant(flow, value)) is not None:
         return bool(abs(number) > 0)
     node = flow.producers[value]
-    floors = (
-        [_constant(flow, v) for v in node.operands] if node.op and node.op.name == "max" else []
-    )
-    return any(floor is not None and floor > 0 for floor in floors)
+    name = node.op.name if node.op else ""
+    if name in _KEEP_OFF_ZERO or node.kind is Kind.INVARIANT:
+        return _is_safe_divisor(flow, node.operands[0])
+    guards = {"max": node.operands, "add": node.operands, "clamp": node.operands[:1]}.get(name, ())
+    return any((number := _constant(flow, v)) is not None and number > 0 for v in guards)
 
 
 def _is_share(flow: Flow, quotient: Node) -> bool:

@@ -64,9 +64,20 @@ class _Waste:
             if self._gathers_activations(mover.facts, collective.axes)
         ]
 
+    def _gathers_by_hand(self) -> Iterator[Collective]:
+        """Those of the user's own shard_map."""
+        ops = (op for op in self._evidence.partitioned.whole.walk() if op.origin.manual)
+        origins = {op.origin for op in ops if any(map(self._is_activation, op.inputs))}
+        for collective, mover in self._traffic:
+            is_own = mover and mover.name.startswith("all_gather") and mover.origin in origins
+            if is_own and set(collective.axes) & set(self._evidence.row_axes):
+                yield collective
+
     def gathers(self) -> Iterator[Advice]:
         by_line: dict[str, list[Collective]] = defaultdict(list)
         for collective, _ in self._activation_gathers:
+            by_line[collective.source].append(collective)
+        for collective in self._gathers_by_hand():
             by_line[collective.source].append(collective)
         for source, group in by_line.items():
             largest = max(group, key=self._seconds)
@@ -181,16 +192,46 @@ class _Waste:
         sharding = self._evidence.placed.sharding
         origins = {loop.origin for loop in sharding.gathering_loops} if sharding else ()
         for loop in self._evidence.partitioned.local.walk() if origins else ():
-            if loop.origin in origins and "length" in loop.params:
-                inside = set(loop.regions[0].walk())
+            if loop.origin in origins and loop.regions:
+                inside = set(loop.regions[-1].walk())
                 gathers = [c for c, m in self._traffic if m in inside and c.kind == Move.ALL_GATHER]
                 yield from self._advice(
                     "repeated",
                     f"The loop at {location(loop.origin.source)} gathers the same weights in each "
-                    f"of its {loop.params['length']} iterations.",
+                    "iteration.",
                     "If a device can hold them whole, pass reshard_after_forward=False to FSDP.",
-                    sum(map(self._seconds, gathers)) * (1 - 1 / max(loop.params["length"], 1)),
+                    sum(map(self._seconds, gathers)),
                 )
+
+    def _work_in(self, op: Op) -> float:
+        inside = (inner for region in op.regions for inner in region.walk())
+        return sum(self._work_by_op.get(each, 0.0) for each in (op, *inside))
+
+    @functools.cached_property
+    def _work_by_op(self) -> dict[Op | None, float]:
+        return {node.op: seconds for node, seconds in self._work.items()}
+
+    def rewritten_control_flow(self) -> Iterator[Advice]:
+        """Conds that run every branch, and loops that run again for their effects."""
+        branches: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        for op in self._evidence.partitioned.whole.walk():
+            if branch := op.origin.branch:
+                branches[branch[0].source][branch[1]] += self._work_in(op)
+            if "is_rerun" in op.params:
+                yield from self._advice(
+                    "repeated",
+                    f"The {op.name} at {location(op.origin.source)} runs a second time, so that "
+                    "its prints and callbacks run once.",
+                    "Return the values from it, and print them afterwards.",
+                    self._work_in(op),
+                )
+        for source, work in branches.items():
+            yield from self._advice(
+                "repeated",
+                f"The cond at {location(source)} runs every branch.",
+                "Choose the branch with a static argument, or put a cond inside each layer.",
+                sum(work.values()) - max(work.values()),
+            )
 
 
 def advise_on_waste(
@@ -203,4 +244,5 @@ def advise_on_waste(
         *waste.repeated_on_devices(whole_weights),
         *waste.second_pass(),
         *waste.gathers_in_loops(),
+        *waste.rewritten_control_flow(),
     ]

@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from jax.sharding import Mesh
 
 from autoshard.capture import compat
 from autoshard.capture.arguments import Arguments, Parameters
 from autoshard.capture.nnx_objects import FlatteningCache
-from autoshard.capture.outline import is_filter_jitted
+from autoshard.capture.outline import has_equinox_numbers, is_filter_jitted
 from autoshard.capture.step import Captured, capture
 from autoshard.errors import ShardingError
 from autoshard.passes.compile import Partitioned, partition_step
@@ -20,6 +20,7 @@ from autoshard.planner.hardware import Hardware
 from autoshard.runtime.executable import Executable, unchanged_state
 from autoshard.strategies import Place, Strategy, as_names
 
+T = TypeVar("T")
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
 
@@ -58,6 +59,17 @@ class Source:
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         return Arguments.of(args, kwargs, self.static, self._flattened)
+
+    def attempt(self, trace: Callable[[], T], arguments: Any) -> T:
+        """Numbers are traced, as by `jax.jit`, unless an Equinox model needs to read its own."""
+        try:
+            return trace()
+        except (TypeError, ValueError) as error:
+            is_ours = isinstance(error, ShardingError)
+            if is_ours or self.static.equinox_numbers or not has_equinox_numbers(arguments):
+                raise
+        self.static = dataclasses.replace(self.static, equinox_numbers=True)
+        return trace()
 
 
 @dataclass

@@ -95,14 +95,15 @@ def test_metadatas_absent_axis_is_ignored():
 
 
 @pytest.mark.parametrize("is_nested", [False, True], ids=["grad inside", "grad around"])
-def test_an_embeddings_gradient_on_an_explicit_mesh(is_nested):
+@pytest.mark.parametrize("spec", [P("tp", "dp"), P()], ids=["split", "whole"])
+def test_an_embeddings_gradient_on_an_explicit_mesh(is_nested, spec):
     def loss(table, tokens):
         return (table.at[tokens].get(out_sharding=P("dp", None, "tp")) ** 2).mean()
 
     mesh = jax.make_mesh((2, 4), ("dp", "tp"), axis_types=(jax.sharding.AxisType.Explicit,) * 2)
     parallel = ash.parallelize(mesh, ash.FSDP("dp"))
     with jax.set_mesh(mesh):
-        table = jax.device_put(normal(64, 32), P("tp", "dp"))
+        table = jax.device_put(normal(64, 32), spec)
         tokens = jax.device_put(np.arange(32, dtype=np.int32).reshape(8, 4), P("dp"))
         gradient = jax.grad(parallel(loss)) if is_nested else parallel(jax.grad(loss))
         assert_same(gradient(table, tokens), jax.jit(jax.grad(loss))(table, tokens))

@@ -121,3 +121,28 @@ def test_scaled_matmul_splits_by_rows():
     assert not step.plan(x).collectives
     if jax.__version_info__ >= (0, 12):  # Before, it has no lowering for CPUs.
         assert_same(step(x), jax.jit(product)(x))
+
+
+def test_a_result_that_the_callback_leaves_unsummed_is_not_summed():
+    def both(x, b):
+        return x.sum(0), 2 * b
+
+    def partition(mesh, args, results):
+        rows = args[0].sharding.spec[0]
+
+        def local(x, b):
+            return lax.psum(x.sum(0), rows) if rows else x.sum(0), 2 * b
+
+        return mesh, local, *(tuple(x.sharding for x in side) for side in (results, args))
+
+    custom = partitioned(both, partition, sharding_rule="b d, d -> d, d", reduction_factors=("b",))
+    planned(lambda x: custom(x, X[0]), lambda x: both(x, X[0]))
+
+
+def test_a_callback_that_reads_the_whole_size_gets_it():
+    def partition(mesh, args, result):
+        return mesh, lambda x: x ** args[0].shape[0], args[0].sharding, (args[0].sharding,)
+
+    planned(
+        partitioned(lambda x: x ** len(x), partition, sharding_rule="b d -> b d"), lambda x: x**8
+    )

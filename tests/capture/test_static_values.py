@@ -145,3 +145,36 @@ def test_threads_that_trace_at_once_leave_classes_as_they_were():
     first.join()
     second.join()
     assert Model.__call__ is before
+
+
+class Counting(eqx.Module):
+    copies: int
+
+
+def test_a_number_in_an_equinox_module_is_traced_unless_the_model_must_read_it():
+    traces = []
+
+    @ash.parallelize(dp8(), DP)
+    def count(state, batch):
+        traces.append(None)
+        return Counting(state.copies + 1), batch * state.copies
+
+    state = Counting(1)
+    for _ in range(3):
+        state, result = count(state, X)
+    assert_same(result, 3 * X)
+    assert len(traces) == 1
+    tile = ash.parallelize(dp8(), DP)(lambda state, batch: batch.repeat(state.copies, 1))
+    for copies in (2, 3):
+        assert_same(tile(Counting(copies), X), X.repeat(copies, 1))
+
+
+def test_a_change_to_a_plain_object_is_seen():
+    class Settings:
+        def __init__(self):
+            self.scale = 1.0
+
+    settings, step = Settings(), ash.parallelize(dp8(), DP)(lambda s, batch: batch * s.scale)
+    step(settings, X)
+    settings.scale = 2.0
+    assert_same(step(settings, X), 2 * X)

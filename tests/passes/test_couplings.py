@@ -137,6 +137,7 @@ def _with_empty_split(x):
 
 ROW_WISE = {
     "an empty split": _with_empty_split,
+    "no rows joined or split off": lambda x: jnp.split(jnp.concatenate([x[:0], x]), [0])[1],
     "associative_scan": lambda x: lax.associative_scan(jnp.add, x, axis=1) / 4,
     "an empty carry": lambda x: lax.scan(
         lambda c, _: ((c[0] / 2, c[1]), None), (x, x[:, :0]), length=2

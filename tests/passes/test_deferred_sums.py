@@ -63,6 +63,8 @@ def test_a_float16_term_is_not_scaled_alone():
         lambda grads, mask: grads / 4,
         lambda grads, mask: grads * mask.sum(),
         lambda grads, mask: grads / jnp.maximum(mask.sum(), 1),
+        lambda grads, mask: grads / jnp.clip((mask > 0).sum(), 1),
+        lambda grads, mask: grads / ((mask > 0).sum() + 1e-6),
     ],
 )
 def test_a_loop_that_weighs_its_gradients_still_reduces_them_once(weigh):
@@ -75,3 +77,13 @@ def test_a_loop_that_weighs_its_gradients_still_reduces_them_once(weigh):
 
     plan = plan_on({"dp": 2}, [DP], step, shaped(64, 64), normal(4, 64), shaped(8, 64))
     assert compiled_bytes(plan, "all-reduce") == 64 * 64 * 4
+
+
+def test_scanned_layers_in_mixed_precision_reduce_once_a_step():
+    def loss(stack, x):
+        layer = jax.checkpoint(lambda h, w: (jnp.tanh(h @ w.astype(h.dtype)), None))
+        return lax.scan(layer, x, stack)[0].sum()
+
+    args = shaped(2, 64, 64), shaped(16, 64, dtype="bfloat16")
+    plan = plan_on({"dp": 2}, [DP, ash.Microbatch(4)], jax.grad(loss), *args)
+    assert compiled_bytes(plan, "all-reduce") == 2 * 64 * 64 * 4

@@ -1,5 +1,7 @@
 """Callbacks in micro-batches and pipelines: one device's calls, with the same values."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -135,3 +137,15 @@ def test_a_number_drawn_with_no_key_is_the_same_everywhere(strategy):
 
     result = np.asarray(parallel(strategy)(noisy)(STACK, X))
     assert result.min() == result.max() >= 1
+
+
+def test_a_pure_callback_in_a_branch_that_is_not_taken_does_not_run():
+    calls, like = [], jax.ShapeDtypeStruct(STACK.shape, STACK.dtype)
+
+    def step(stack, batch):
+        new = stack - jax.grad(lambda stack: layers(stack, batch).sum())(stack)
+        complain = functools.partial(jax.pure_callback, lambda x: calls.append(x) or x, like)
+        return lax.cond(jnp.isnan(new).any(), complain, lambda x: x, new)
+
+    assert_same(parallel(ash.Pipeline("pp"))(step)(STACK, X), jax.jit(step)(STACK, X))
+    assert not calls

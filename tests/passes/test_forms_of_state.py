@@ -233,3 +233,22 @@ def test_place_says_which_dimension_holds_the_rows(strategies):
     )
     assert plan.placements["batch"].spec == P(None, "dp", None)
     assert sum(c.sent_bytes for c in plan.collectives if c.axes == ("dp",)) <= 3 * 2 * 8 * 8 * 4
+
+
+def test_packed_weights_that_an_update_passes_on_are_split():
+    def step(packed, x):
+        return packed + jnp.zeros_like(packed), in_order(packed.reshape(8, 8) / 9, x)
+
+    plan = check_on({"dp": 2}, [FSDP], step, integers(9, 64).astype(np.uint8), X)
+    assert held_share(plan, "packed", (64,)) == 1 / 2
+
+
+def test_a_mask_of_integers_beside_the_batch_is_no_weight():
+    def step(params, batch, mask):
+        def loss(params):
+            return (jnp.tanh(batch @ params[0]) @ params[1] * mask).sum() / mask.sum()
+
+        return jax.grad(loss)(params)
+
+    pipeline = ash.Pipeline("pp", microbatches=2, schedule="1f1b")
+    check_on({"pp": 2}, [pipeline], step, list(normal(2, 8, 8)), X, integers(2, 8, 8))

@@ -51,7 +51,8 @@ def compiled_flops(plan):
 def test_a_wrapper_around_the_layers_changes_no_gradient_and_moves_no_weight(name):
     plan = check_on(*TWO_STAGES, gradient_of(WRAPPED[name]), STACK, X)
     assert held_share(plan, "stack", STACK.shape) == 1 / 2
-    assert plan.sent_bytes <= 1.1 * X.nbytes
+    batch_for_the_predicate = X.nbytes if name == "cond" else 0
+    assert plan.sent_bytes <= 1.1 * X.nbytes + batch_for_the_predicate
 
 
 def test_a_remat_that_is_dropped_runs_the_layers_once():

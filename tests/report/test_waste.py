@@ -96,3 +96,34 @@ def test_weights_that_are_gathered_for_each_token():
         fsdp = ash.FSDP("dp", reshard_after_forward=not keeps)
         code = advice_on({"dp": 8}, [fsdp], generate, WEIGHTS, shaped(8, 1024), kind="repeated")
         assert ("lax.scan" in code) != keeps
+
+
+def test_a_cond_that_runs_every_branch():
+    def loss(weights, flag, x):
+        return lax.cond(flag, model, lambda weights, x: model(weights, -x), weights, x)
+
+    args = WEIGHTS, shaped(dtype="bool"), ROWS
+    assert "lax.cond" in advice_on({"pp": 2}, [ash.Pipeline("pp")], loss, *args, kind="repeated")
+
+
+def test_a_loop_that_runs_again_for_a_print():
+    def advance(state):
+        jax.debug.print("{}", state[1].mean())
+        return state[0] + 1, jnp.tanh(state[1] @ state[2]), state[2]
+
+    def step(weights, x):
+        return lax.while_loop(lambda state: state[0] < 4, advance, (0, x, weights[0]))[1]
+
+    strategies = [DP, ash.Microbatch(4)]
+    assert "while_loop" in advice_on({"dp": 2}, strategies, step, WEIGHTS, ROWS, kind="repeated")
+
+
+def test_the_users_own_gather():
+    @jax.shard_map(in_specs=jax.P("dp"), out_specs=jax.P("dp"))
+    def mix(x):
+        return x + lax.all_gather(x, "dp").max(0)
+
+    def step(weights, x):
+        return model(weights, x, mix)
+
+    assert "all_gather" in advice_on({"dp": 8}, [DP], step, WEIGHTS, ROWS, kind="gather")

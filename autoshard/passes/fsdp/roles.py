@@ -9,7 +9,6 @@ from autoshard.ir.graph import Value
 from autoshard.ir.leaves import Leaf, Role
 from autoshard.ir.origin import Phase
 from autoshard.passes.flow import Flow, Kind, Node
-from autoshard.passes.frozen import is_frozen_matrix
 
 _CUTS = frozenset({"slice", "dynamic_slice", "unstack", "squeeze"})
 _REARRANGEMENTS = frozenset(
@@ -49,16 +48,13 @@ def nodes_serving(flow: Flow, per_example: Collection[Node]) -> set[Node]:
 def find_parameters(
     flow: Flow, leaves: Sequence[Leaf], serving: Collection[Node], batch: Collection[int]
 ) -> list[int]:
-    """What Flax calls parameters and, of the other arrays that examples meet, the floats in plain
-    pytrees and the frozen matrices.
-    """
+    """What Flax calls parameters and, in plain pytrees, the float arrays that examples meet."""
 
     def is_weight(index: int, role: Role) -> bool:
         node = flow.nodes[index]
         is_float = jnp.issubdtype(node.results[0].dtype, jnp.inexact)
-        is_plain = role in (Role.PLAIN, Role.CLOSURE) and is_float
         return role is Role.PARAMETER or (
-            node in serving and (is_plain or is_frozen_matrix(leaves[index], node))
+            role in (Role.PLAIN, Role.CLOSURE) and is_float and node in serving
         )
 
     return [i for i, leaf in enumerate(leaves) if i not in batch and is_weight(i, leaf.role)]

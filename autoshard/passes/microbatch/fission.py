@@ -199,4 +199,7 @@ def _only_effects(op: Op) -> Op:
 def split_off_effects(op: Op) -> list[Op] | None:
     """A copy for the results and one for the effects, which computes again what those need."""
     pure = _without_effects(op)
-    return None if pure is None else [pure, _once(_only_effects(op))]
+    if pure is None:
+        return None
+    rerun = _once(_only_effects(op))
+    return [pure, dataclasses.replace(rerun, params={**rerun.params, "is_rerun": True})]

@@ -13,6 +13,7 @@ from jax import lax
 
 from autoshard.ir.graph import Graph, Op, Value, copied, without_dead_ops
 from autoshard.ir.origin import Origin, Phase
+from autoshard.rules.callbacks import CALLBACKS
 
 MOST_ITERATIONS = 256
 _ONCE = {"once": True}
@@ -73,16 +74,16 @@ class _Writer:
         return self._rows[stacked, index]
 
     def _inline(self, region: Graph, operands: Sequence[Value], holder: Op) -> list[Value]:
-        body = copied(region)
+        body, place = copied(region), holder.regions.index(region) if holder.name == "cond" else 0
         self._same.update(zip(body.inputs, operands, strict=True))
         for op in body.ops:
             op = op.rewired(self.current(op.inputs))
             if holder.name == "scan":
                 op.origin = _inside(op.origin, holder)
-            elif op.effectful:
-                op = _guarded(
-                    op, holder.inputs[0], holder.regions.index(region), len(holder.regions)
-                )
+            else:
+                op.origin = dataclasses.replace(op.origin, branch=(holder.origin, place))
+            if holder.name == "cond" and _leaves_a_trace(op):
+                op = _guarded(op, holder.inputs[0], place, len(holder.regions))
             self.ops.append(op)
         return list(self.current(body.outputs))
 
@@ -127,6 +128,12 @@ def zeros_like(result: Value, origin: Origin) -> Op:
     return Op("broadcast_in_dim", (zero,), (result,), params, origin, lax.broadcast_in_dim_p)
 
 
+def _leaves_a_trace(op: Op) -> bool:
+    """Even a pure callback may raise, as `eqx.error_if`'s does."""
+    inside = (inner for region in op.regions for inner in region.walk())
+    return op.effectful or any(each.name in CALLBACKS for each in (op, *inside))
+
+
 def _guarded(op: Op, index: Value, branch: int, branches: int) -> Op:
     """`op` with each of its effects in a cond, which has it only if `index` is `branch`."""
     if op.name not in ("scan", "cond"):
@@ -136,11 +143,15 @@ def _guarded(op: Op, index: Value, branch: int, branches: int) -> Op:
             copied(Graph(inputs, (op.rewired(inputs),) if i == branch else zeros, op.outputs))
             for i in range(branches)
         )
-        return Op("cond", (index, *op.inputs), op.outputs, _ONCE, op.origin, None, regions, True)
+        return Op(
+            "cond", (index, *op.inputs), op.outputs, _ONCE, op.origin, None, regions, op.effectful
+        )
 
     def with_guards(region: Graph) -> Graph:
         inside = Value(index.shape, index.dtype)
-        ops = (_guarded(o, inside, branch, branches) if o.effectful else o for o in region.ops)
+        ops = (
+            _guarded(o, inside, branch, branches) if _leaves_a_trace(o) else o for o in region.ops
+        )
         return Graph((inside, *region.inputs), tuple(ops), region.outputs)
 
     guarded = dataclasses.replace(op, regions=tuple(map(with_guards, op.regions)))
