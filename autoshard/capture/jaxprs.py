@@ -1,5 +1,6 @@
 """Turns a jaxpr into a graph: inlines calls, keeps control flow as regions, lifts constants."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -272,7 +273,8 @@ class GraphBuilder:
         prevent = equation.params["prevent_cse"]
         flags = prevent if isinstance(prevent, tuple) else [prevent] * len(inputs)
         held = [i for i, flag in enumerate(flags) if flag and inputs[i].literal is None]
-        if equation.params["differentiated"] and held:
+        origin = dataclasses.replace(origin, is_backward_remat=equation.params["differentiated"])
+        if origin.is_backward_remat and held:
             behind = dict(
                 zip(held, self._barrier([inputs[i] for i in held], origin, True), strict=True)
             )

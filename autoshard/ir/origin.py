@@ -44,6 +44,7 @@ class Origin:
     Attributes:
         manual: Inside a user's shard_map, the axes over which the code is per-device already.
         branch: If it stood in a cond that now runs every branch: that cond's origin, and which.
+        is_backward_remat: JAX names the "jvp" of such an equation twice.
     """
 
     traceback: Any = None
@@ -53,6 +54,7 @@ class Origin:
     caller: "Origin | None" = None
     manual: tuple[str, ...] = ()
     branch: "tuple[Origin, int] | None" = None
+    is_backward_remat: bool = False
 
     @property
     def source(self) -> str:
@@ -70,6 +72,8 @@ class Origin:
         """Each "jvp" and "transpose" that it is under, outermost first."""
         scopes = self.name_stack.stack if self.name_stack else ()
         own = [scope.name for scope in scopes if scope.name in ("jvp", "transpose")]
+        if self.is_backward_remat and own[-2:] == ["jvp", "jvp"]:
+            own.pop()
         return [*self.caller.derivatives, *own] if self.caller else own
 
 

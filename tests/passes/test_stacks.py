@@ -55,6 +55,31 @@ def test_a_wrapper_around_the_layers_changes_no_gradient_and_moves_no_weight(nam
     assert plan.sent_bytes <= 1.1 * X.nbytes + batch_for_the_predicate
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jax.checkpoint,
+        recomputed_by_hand,
+        lambda model: jax.checkpoint(recomputed_by_hand(model)),
+        lambda model: recomputed_by_hand(jax.checkpoint(model)),
+        lambda model: jax.named_call(jax.checkpoint(jax.named_call(model))),
+        lambda model: jax.jit(jax.checkpoint(model)),
+    ],
+    ids=["remat", "by hand", "remat outside", "remat inside", "named", "jit"],
+)
+def test_recomputing_a_list_of_layers_moves_no_weight(wrap):
+    def model(layers, x):
+        for w in layers:
+            x = jnp.tanh(x @ w)
+        return x
+
+    def step(layers, batch):
+        return jax.grad(lambda layers: (wrap(model)(layers, batch) ** 2).mean())(layers)
+
+    plan = plan_on(*TWO_STAGES, step, list(STACK), X)
+    assert plan.sent_bytes <= 1.1 * X.nbytes
+
+
 def test_a_remat_that_is_dropped_runs_the_layers_once():
     args = normal(4, 64, 64), normal(8, 64)
     plain, wrapped = (
