@@ -48,25 +48,28 @@ def gathers(plan):
     return [collective for collective in plan.collectives if collective.kind == "all-gather"]
 
 
-def lowerings(names, quick_under_jit):
+def lowerings(names, quick):
     return [
-        *((name, "shard_map") for name in names),
-        *(
-            pytest.param(name, "jit", marks=() if name == quick_under_jit else pytest.mark.slow)
-            for name in names
-        ),
+        pytest.param(name, lowering, marks=() if (name, lowering) in quick else pytest.mark.slow)
+        for lowering in ("shard_map", "jit")
+        for name in names
     ]
 
 
+LANGUAGE_MODELS = ["llama", "gpt", "moe", "vlm"]
+QUICK_DATA_PARALLEL = {("llama", "shard_map"), ("moe", "shard_map")}
+QUICK_TENSOR_PARALLEL = {("llama", "jit"), ("gpt", "shard_map"), ("vlm", "shard_map")}
+
+
 @pytest.mark.parametrize(
-    ("name", "lowering"), lowerings(["llama", "gpt", "moe", "vlm", "resnet"], "moe")
+    ("name", "lowering"), lowerings([*LANGUAGE_MODELS, "resnet"], QUICK_DATA_PARALLEL)
 )
 def test_data_parallel(name, lowering):
     plan = check_workload(name, dp8(), DP, lowering=lowering)
     assert {collective.kind for collective in plan.collectives} == {"all-reduce"}
 
 
-@pytest.mark.parametrize(("name", "lowering"), lowerings(["llama", "gpt", "moe", "vlm"], "llama"))
+@pytest.mark.parametrize(("name", "lowering"), lowerings(LANGUAGE_MODELS, QUICK_TENSOR_PARALLEL))
 def test_tensor_parallel(name, lowering):
     plan = check_workload(name, dp2_tp4(), DP, tensor_parallel(name), lowering=lowering)
     causes = {"gpt": "works across dimension 2", "vlm": "2 groups, which tp does not divide"}
@@ -93,7 +96,7 @@ QUICK = {
     "llama": (2, "tensor", "jit"),
     "gpt": (3,),
     "moe": ("hybrid",),
-    "vlm": (3,),
+    "vlm": (),
     "resnet": (1,),
 }
 
@@ -135,7 +138,7 @@ def staged(name, layout, schedule):
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
 STAGED = [
-    *((name, "microbatch", None) for name in ("llama", "gpt", "moe", "vlm")),
+    *((name, "microbatch", None) for name in LANGUAGE_MODELS),
     *(("llama", layout, schedule) for layout in ("pp4", "3d") for schedule in SCHEDULES),
     *((name, "3d", schedule) for name in ("gpt", "vlm") for schedule in SCHEDULES),
     *((name, "pp4", "auto") for name in ("gpt", "vlm", "moe")),
@@ -144,7 +147,6 @@ STAGED = [
 QUICK_STAGED = {
     ("llama", "pp4", "zero-bubble"),
     ("llama", "3d", "1f1b"),
-    ("gpt", "3d", "interleaved"),
     ("vlm", "pp4", "auto"),
     ("moe", "pp4", "auto"),
     ("gpt", "microbatch", None),
