@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import autoshard as ash
-from tests.support import DP, assert_plan_is_true, check, normal
+from tests.support import DP, assert_plan_is_true, assert_same, check, normal
 
 N = 8
 
@@ -28,7 +28,7 @@ STEPS = [
     lambda x, y, w: x.swapaxes(0, 1),
     lambda x, y, w: (x.reshape(-1, N) @ w / 3).reshape(x.shape),
     lambda x, y, w: x.reshape(N, 2, 4, N).swapaxes(1, 2).reshape(x.shape),
-    lambda x, y, w: jnp.concatenate([x[:, :3], y[:, 3:]], 1),
+    lambda x, y, w: jnp.concatenate([x[:, :3], -y[:, 3:]], 1),
     lambda x, y, w: jnp.roll(x, 1, 0),
     lambda x, y, w: w[jnp.arange(N * N).reshape(N, N) % 5] + x,
     lambda x, y, w: jnp.where(jnp.tri(N, dtype=bool), x, 0),
@@ -93,16 +93,13 @@ def check_staged_program(seed):
     data = rng.choice([DP, ash.FSDP("dp"), ash.FSDP("dp", stage=1)])
     placed = ash.Place({rng.choice("uvw"): {"tp": ash.Shard(rng.randrange(2))}})
     mesh = ash.make_mesh({"pp": 2, "dp": 2, "tp": 2})
+    train, batch = random_program(rng), normal(N, N, N)
     try:
-        check(
-            random_program(rng),
-            params,
-            normal(N, N, N),
-            mesh=mesh,
-            strategies=(data, placed, over_time),
-        )
+        check(train, params, batch, mesh=mesh, strategies=(data, placed, over_time))
     except ash.ShardingError as error:
-        if not isinstance(error, ash.CouplingError) and "too few" not in str(error):
+        if "needs a step that runs a model" in str(error):
+            assert_same(jax.jit(train)(params, batch)[0], params)  # It uses no weight.
+        elif not isinstance(error, ash.CouplingError) and "too few" not in str(error):
             raise
         return False
     return True

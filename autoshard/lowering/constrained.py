@@ -61,7 +61,7 @@ class ConstrainedEvaluator(Evaluator):
             )
         if op.name == "local_map":
             return self._per_device(op, op.params["function"], args, needed)
-        if rule is not None and rule.is_opaque:
+        if op.name == "fft" or (rule is not None and rule.is_opaque):
             return self._per_device(
                 op, lambda *xs: Evaluator(self.platform).apply(op, list(xs)), args, needed
             )

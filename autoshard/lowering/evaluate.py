@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend import source_info_util
 
 from autoshard.errors import ShardingError
@@ -17,6 +18,19 @@ from autoshard.ir.printer import format_type
 from autoshard.ir.time_axis import in_microbatch
 from autoshard.lowering.moves import run_move
 from autoshard.lowering.placeholders import needs_placeholder, placeholder
+
+
+def _clamped_starts(op: Op, starts: Sequence[Any]) -> list[Any]:
+    """The starts of a `dynamic_slice`, brought into range.
+
+    XLA in jax 0.10 merges it with the slice that keeps a shard, and then clamps to the wrong range.
+    """
+    clamped = []
+    for start, whole, part in zip(starts, op.inputs[0].shape, op.outputs[0].shape, strict=True):
+        last = min(whole - part, np.iinfo(start.dtype).max)
+        bound = start.dtype.type
+        clamped.append(lax.clamp(bound(0), start, bound(last)))
+    return clamped
 
 
 class Evaluator:
@@ -55,6 +69,8 @@ class Evaluator:
         return self._bind(op, args)
 
     def _bind(self, op: Op, args: list[Any]) -> Any:
+        if op.name == "dynamic_slice":
+            args = [args[0], *_clamped_starts(op, args[1:])]
         if op.run is not None:
             return op.run(*args)
         if isinstance(op.name, Move):
@@ -68,6 +84,10 @@ class Evaluator:
                 return lax.optimization_barrier(args)
             case "device_put":
                 return jax.device_put(args[0], op.params["space"])
+            case "fft" if self.platform == "cpu":
+                # XLA:CPU would take the layout of a collective beside it, which its FFT can't run.
+                row_major = Layout(tuple(range(args[0].ndim)))
+                return with_layout_constraint(bind(op.primitive, args, op.params), row_major)
             case "scan":
                 return self._scan(op, args)
             case "microbatches":

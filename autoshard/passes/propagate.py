@@ -17,6 +17,7 @@ from autoshard.ir.time_axis import TIME
 from autoshard.passes.flow import Flow, Kind, Node
 from autoshard.passes.noise import noise_batches
 from autoshard.passes.options import Options, constrained_dims, find_options
+from autoshard.passes.shuffles import shuffled_batches
 from autoshard.rules.manual import EDGES, LEAVE, edge_split
 from autoshard.rules.rule import Rule, Split
 
@@ -117,10 +118,16 @@ class AxisPropagation:
             elif factor is None or factor in options.splits:
                 self._decide(node, factor)
 
-    def spread_batch(self, batch: Collection[Node], noise: Collection[Node]) -> None:
+    def spread_batch(
+        self, batch: Collection[Node], shuffled: Mapping[Value, int], noise: Collection[Node]
+    ) -> None:
         """Goes first, so that weights stored on this axis come to the examples, not the reverse."""
         self._follows_batch = True
         self._spread([node for node in batch if node in self._options])
+        for value, dim in shuffled.items():
+            if value not in self.split_dim and value.shape[dim] % self._devices == 0:
+                self.split_dim[value] = dim
+                self._spread(())
         if exits := list(filter(_leaves_shard_map, self._open)):
             self._spread(exits)
         for node in noise:
@@ -330,6 +337,7 @@ def propagate(
     order = axis_order(constraints, batch_axes, sizes)
     rows = [node.results[0].shape[dim] for node, dim in batch.items()]
     noise = noise_batches(flow, rows[0]) if rows else []
+    shuffled = shuffled_batches(flow, batch)
     named = {axis for split in splits.values() for axes in split for axis in axes}
     named.update(axis for c in constraints.values() for axes in c.dims for axis in axes)
     for axis in sorted(named - {*skipped}, key=lambda a: (a not in batch_axes, order.index(a))):
@@ -339,7 +347,7 @@ def propagate(
         if guides and axis in guides:
             propagation.follow(guides[axis])
         if axis in batch_axes:
-            propagation.spread_batch(batch, noise)
+            propagation.spread_batch(batch, shuffled, noise)
         if axis not in storage_axes:
             propagation.spread_annotations()
     return splits

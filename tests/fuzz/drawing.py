@@ -118,6 +118,7 @@ class _Drawer:
             rng.choice(sorted(OPTIMIZERS)),
             rng.choice(["apart", "apart", "tupled"]),
             tied_head=rng.random() < 0.3,
+            is_shuffled=self._may_couple and rng.random() < 0.25,
         )
 
 

@@ -162,6 +162,18 @@ def picked(p, x, env):
     return x + x[rows, jnp.full_like(rows, 3)][:, None] / 4 + jax.nn.logsumexp(x, -1)[..., None] / 8
 
 
+@layer(positions=(TOKENS + 4, WIDTH))
+def windowed(p, x, env):
+    """The window's start is computed, and often lies past the end."""
+    start = jnp.argmax(p["positions"][:, 0])
+    return x + lax.dynamic_slice_in_dim(p["positions"], start, TOKENS) / 2
+
+
+@layer()
+def spectral(p, x, env):
+    return (x + jnp.fft.fft(x).real / WIDTH) / 2
+
+
 @layer(needs="whole batch")
 def dropout(p, x, env):
     return x * jax.random.bernoulli(env.shared["key"], 0.8, x.shape)

@@ -44,6 +44,7 @@ class Program:
     optimizer: str = "sgd"
     state: str = "apart"
     tied_head: bool = False
+    is_shuffled: bool = False
 
     def kinds(self):
         return [*self.around, *(part.kind for block in self.blocks for part in block.walk())]
@@ -52,7 +53,7 @@ class Program:
     def is_row_wise(self):
         """Whether no example's result or gradient depends on another example."""
         has_coupling = any(LAYERS[kind].couples for kind in self.kinds() if kind in LAYERS)
-        return not has_coupling and self.loss not in COUPLED_LOSSES
+        return not (has_coupling or self.is_shuffled or self.loss in COUPLED_LOSSES)
 
 
 @dataclass
@@ -208,6 +209,10 @@ def make_step(program, env):
     optimizer = OPTIMIZERS[program.optimizer]()
 
     def step(params, opt_state, key, flag, batch):
+        if program.is_shuffled:
+            order = jax.random.permutation(key, len(batch["tokens"]))
+            batch = jax.tree.map(lambda x: x[order], batch)
+
         def joined(trained):
             frozen = _only(params, is_frozen=True)
             return jax.tree.map(

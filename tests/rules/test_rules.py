@@ -3,6 +3,8 @@
 import random
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import autoshard as ash
@@ -20,7 +22,7 @@ from autoshard.passes.track_indices import track_indices
 from autoshard.passes.verification import check_layout, check_shards
 from autoshard.runtime.executable import Executable
 from tests.rules.cases import CASES
-from tests.support import assert_same
+from tests.support import assert_same, check, normal
 
 
 def random_split(rule, sizes, rng):
@@ -65,3 +67,21 @@ def test_rule_equals_one_device(name):
 def test_rule_equals_one_device_under_many_splits(name):
     for seed in range(2, 14):
         check_random_splits(name, seed)
+
+
+@pytest.mark.parametrize("start", [np.int32(7), np.uint8(200), np.int32(-20)])
+@pytest.mark.parametrize("lowering", ["shard_map", "jit"])
+def test_a_slice_that_starts_out_of_range_is_clamped_before_it_is_split(lowering, start):
+    def weighted(table, start, batch):
+        return batch * jax.lax.dynamic_slice_in_dim(table, start, 8)
+
+    check(weighted, normal(12), start, normal(8), lowering=lowering)
+
+
+@pytest.mark.parametrize("lowering", ["shard_map", "jit"])
+def test_an_fft_whose_result_is_gathered(lowering):
+    def spectrum(batch):
+        found = jnp.fft.rfft(ash.reshard(batch, {"tp": ash.Shard(1)}))
+        return ash.reshard(found, {"tp": ash.Replicate()})
+
+    check(spectrum, normal(8, 8, 6), lowering=lowering)

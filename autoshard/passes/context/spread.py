@@ -50,7 +50,7 @@ class _ContextSpread(AxisPropagation):
         self.follow(Guide(chosen | whole, guide.seen_as))
         for node, dim in seeds.items():
             self._mark(node.results[0], dim)
-        self.spread_batch(seeds, ())
+        self.spread_batch(seeds, {}, ())
 
     def _mark(self, value: Value, dim: int) -> None:
         self.split_dim[value] = dim
