@@ -39,13 +39,15 @@ def _reduce_with_function(op: Op) -> Rule:
 
 @rule_for("argmax", "argmin")
 def _arg_reduce(op: Op) -> Rule:
-    """Takes the extreme value as a second operand, which `passes.prepare` adds.
+    """Splits the reduced dimension only once `passes.prepare` adds the extreme value as an operand.
 
     Devices that hold the extreme offer its first index, and the least offer wins.
     """
     (axis,) = op.params["axes"]
     dims = range(len(op.inputs[0].shape))
     kept = [dim for dim in dims if dim != axis]
+    if len(op.inputs) == 1:
+        return rule_from_labels(op, [all_but(len(dims), [axis])], [kept])
 
     def local(view: LocalView, x: Any, extreme: Any) -> Any:
         index = view.bind(x)

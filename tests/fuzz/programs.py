@@ -118,6 +118,7 @@ def _logged(logits, batch, env):
 METRICS = {
     "each_row": lambda logits, batch, env: _token_losses(logits, batch).sum(1),
     "largest": lambda logits, batch, env: (logits.max(), logits.min((0, 1))),
+    "accuracy": lambda logits, batch, env: (logits.argmax(-1) == batch["labels"]).mean(),
     "spread": lambda logits, batch, env: logits.std(),
     "counts": lambda logits, batch, env: jnp.bincount(batch["labels"].ravel(), length=VOCABULARY),
     "over_zero": lambda logits, batch, env: jnp.clip(

@@ -55,6 +55,15 @@ def test_a_shard_map_in_each_layer(check_vma, strategy):
     assert not has_two_passes(plan)
 
 
+@over_time
+def test_an_argmax_beside_it(strategy):
+    def step_with(layer):
+        return lambda weights, x: (sgd(loss_of(layer))(weights, x), (x.argmax(1) == 3).mean())
+
+    result, _ = run([DP, strategy], step_with(on_rows(layer)))
+    assert_same(result, jax.jit(step_with(layer))(WEIGHTS, X))
+
+
 def test_a_pipeline_cuts_inside_one_around_the_whole_model():
     def local(weights, x):
         return lax.pmean(loss_of(layer)(weights, x), "dp")
