@@ -16,6 +16,11 @@ def test_a_sum_that_is_left_out_is_found(monkeypatch):
     assert compare(Program((Part("dense"),)), Layout(dp=2)).kind == "wrong"
 
 
+def test_a_shard_map_and_its_stand_in_on_one_device_are_one_function():
+    mapped = Part("shard_map", (Part("custom_vjp", (Part("dense"),)),))
+    assert compare(Program((Part("balanced"), mapped)), Layout(dp=2)).kind == "equal"
+
+
 def test_a_failure_shrinks_to_what_causes_it():
     def compare(program, layout):
         fails = layout.pp and {"remat", "norm"} <= set(program.kinds())

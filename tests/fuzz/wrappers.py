@@ -93,10 +93,11 @@ def custom_vjp(run, env):
 
 
 def _mapped(run, env, *, all_axes, check_vma):
-    """On one device, it is the part itself."""
+    """On one device, it is the same function without the shard_map.
+
+    The earlier penalty bypasses the part in both: a custom_vjp inside would scale its gradient.
+    """
     axes = env.batch_axes
-    if env.mesh is None or not (axes or all_axes):
-        return run
 
     def local(weights, shared, x):
         zero = jnp.zeros(())
@@ -105,14 +106,15 @@ def _mapped(run, env, *, all_axes, check_vma):
         x, penalty = run(weights, shared, (x, zero))
         return x, lax.pmean(penalty, axes) if axes else penalty
 
-    rows = P(axes or None)
-    mapped = jax.shard_map(
-        local,
-        in_specs=(P(), P(), rows),
-        out_specs=(rows, P()),
-        axis_names=set(env.mesh.axis_names if all_axes else axes),
-        check_vma=check_vma,
-    )
+    mapped, rows = local, P(axes or None)
+    if env.mesh is not None and (axes or all_axes):
+        mapped = jax.shard_map(
+            local,
+            in_specs=(P(), P(), rows),
+            out_specs=(rows, P()),
+            axis_names=set(env.mesh.axis_names if all_axes else axes),
+            check_vma=check_vma,
+        )
 
     def adding_penalty(weights, shared, carry):
         x, penalty = mapped(weights, shared, carry[0])
