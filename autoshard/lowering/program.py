@@ -28,11 +28,17 @@ def with_weakness(x: Any, weak: bool) -> Any:
     return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak, sharding=None)
 
 
-def _compiler_options(device: Any, saves_memory: bool) -> dict[str, Any]:
+def _compiler_options(
+    lowered: jax.stages.Lowered, device: Any, saves_memory: bool
+) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if device.platform == "cpu":
         # XLA:CPU otherwise drops barriers early, and then merges what they were to keep apart.
-        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+        disabled = ["cse_barrier_expander"]
+        if "stablehlo.optimization_barrier" in lowered.as_text():
+            # It makes one kernel of a tiny loop, which on jax 0.10 can't hold a barrier.
+            disabled.append("small-while-loop-hoisting")
+        options["xla_disable_hlo_passes"] = ",".join(disabled)
         if saves_memory:
             options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     elif device.platform == "gpu" and is_virtual(device):
@@ -77,7 +83,6 @@ def compile_for(
     With `saves_memory`, a CPU takes operations in the order that needs least memory.
     """
     device = mesh.devices.flat[0]
-    options = _compiler_options(device, saves_memory)
     mesh = compilers_mesh(mesh)
     jitted, types = jit_on(mesh, function, inputs, outputs, donated)
     with (
@@ -86,7 +91,8 @@ def compile_for(
         driverless(is_virtual(device)),
         compat.alike_on_all_processes(device.platform),
     ):
-        return jitted.lower(*types).compile(options)
+        lowered = jitted.lower(*types)
+        return lowered.compile(_compiler_options(lowered, device, saves_memory))
 
 
 class Program:

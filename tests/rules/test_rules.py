@@ -85,3 +85,14 @@ def test_an_fft_whose_result_is_gathered(lowering):
         return ash.reshard(found, {"tp": ash.Replicate()})
 
     check(spectrum, normal(8, 8, 6), lowering=lowering)
+
+
+@pytest.mark.parametrize("lowering", ["shard_map", "jit"])
+def test_a_barrier_in_a_tiny_loop(lowering):
+    def looped(batch):
+        def once(x, _):
+            return jnp.sin(jax.lax.optimization_barrier(2 * x)), None
+
+        return jax.lax.scan(once, batch, length=5)[0]
+
+    check(looped, normal(4), lowering=lowering)
