@@ -182,7 +182,8 @@ def dropout(p, x, env):
 @layer(needs="mesh")
 def annotated(p, x, env):
     if env.mesh is None:
-        return x
+        # JAX hoists a callback out of a scan whose carry comes back untouched.
+        return jnp.copy(x)
     return lax.with_sharding_constraint(x, P(env.batch_axes or None, P.UNCONSTRAINED, "absent"))
 
 
