@@ -11,7 +11,7 @@ SEEDS ?= 0:300
 export JAX_PLATFORMS := cpu
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test test-slow test-newest test-libraries fuzz notebooks lint bench accelerators
+.PHONY: demo test test-slow test-docs test-newest test-libraries fuzz notebooks lint bench accelerators
 
 demo: .venv/installed
 	$(BIN)/autoshard train
@@ -21,6 +21,10 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -m slow
+
+# The manual's Python examples, and its links.
+test-docs: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 -m '' tests/test_docs.py
 
 # Upgrades on each run, so that it stays the newest.
 test-newest: $(NEWEST_BIN)/python

@@ -1,22 +1,21 @@
 """Write the step for one device; autoshard runs it on a mesh and shows what it costs."""
 
-from autoshard.api import ParallelStep, parallelize
+from autoshard.api import ParallelStep, parallelize, search
 from autoshard.capture.primitives import local_map, reshard
+from autoshard.checkpoint.saving import restore, save
 from autoshard.config import load_config
 from autoshard.errors import CouplingError, ShardingError
+from autoshard.hardware.calibration import calibrate
+from autoshard.hardware.chips import Hardware
+from autoshard.hardware.virtual import virtual_devices
 from autoshard.mesh import make_mesh, simulate
-from autoshard.planner.auto.strategy import Auto
-from autoshard.planner.calibration import calibrate
-from autoshard.planner.hardware import Hardware
-from autoshard.planner.virtual import virtual_devices
+from autoshard.multihost.cluster import initialize
+from autoshard.multihost.local_batch import local_batch
 from autoshard.report.plan import Plan
 from autoshard.rules.custom import register_rule
-from autoshard.runtime.checkpoint import restore, save
-from autoshard.runtime.cluster import initialize
-from autoshard.runtime.local_batch import local_batch
-from autoshard.searching import search
 from autoshard.strategies import (
     FSDP,
+    Auto,
     ContextParallel,
     DataParallel,
     ExpertParallel,

@@ -1,4 +1,4 @@
-"""`parallelize`, and the parallel step that it returns."""
+"""`parallelize`, the parallel step that it returns, and `search`."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -8,28 +8,29 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from autoshard.capture import compat
+from autoshard import compat
 from autoshard.capture.arguments import Arguments
 from autoshard.errors import ShardingError
-from autoshard.ir.graph import Shape
+from autoshard.hardware.chips import Hardware
+from autoshard.hardware.links import process_count
 from autoshard.ir.leaves import Leaf
-from autoshard.ir.placement import Placement
+from autoshard.ir.placement import Placement, Shape
 from autoshard.lowering.program import LOWERINGS
 from autoshard.mesh import is_virtual, refuse_virtual
-from autoshard.passes.check_strategies import check_strategies
+from autoshard.multihost.agreement import Agreement
+from autoshard.passes.handlers import check_strategies
 from autoshard.passes.request import Request
-from autoshard.planner.auto.strategy import Auto, take_auto
-from autoshard.planner.hardware import Hardware
 from autoshard.report.plan import Plan
-from autoshard.runtime.agreement import Agreement
-from autoshard.runtime.automatic import Decisions
-from autoshard.runtime.buffers import process_count
+from autoshard.report.ranking import Ranking
 from autoshard.runtime.building import Builder, Names, Numbers, Source, as_selectors
 from autoshard.runtime.executable import Executable
 from autoshard.runtime.inheriting import for_reuse, with_cuts
 from autoshard.runtime.initialise import initialise
 from autoshard.runtime.storage import Storage
-from autoshard.strategies import Strategy
+from autoshard.search.decisions import Decisions
+from autoshard.search.meshes import Candidate, search_meshes
+from autoshard.search.options import take_auto
+from autoshard.strategies import Auto, Strategy
 
 
 @dataclass(frozen=True)
@@ -243,7 +244,7 @@ def parallelize(
         like: Another parallel step whose state this one reads where it lies.
         lowering: "shard_map" emits each collective itself. "jit" hands the placements to XLA.
         strict: Whether a fallback is an error.
-        hardware: What the plan's estimates assume, if not the mesh's own kind of device.
+        hardware: What estimates and choices by cost assume, if not the mesh's own kind of device.
         axis_name: Names that code written for `pmap` reduces over. Each is bound with size 1,
             since the step sees the whole batch.
     """
@@ -252,7 +253,7 @@ def parallelize(
             f"parallelize takes a mesh first, not a {type(mesh).__name__}: write "
             "@parallelize(make_mesh({'dp': -1}), DataParallel('dp'))."
         )
-    check_strategies(mesh, strategies, lowering)
+    check_strategies(mesh.shape, strategies, lowering)
     if lowering not in LOWERINGS:
         raise ShardingError(f"lowering is {lowering!r}, but must be one of {LOWERINGS}.")
     if like is not None and not isinstance(like, ParallelStep):
@@ -278,3 +279,36 @@ def parallelize(
         axis_name,
     )
     return lambda function: ParallelStep(function, settings)
+
+
+def search(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    devices: Sequence[Any],
+    memory_limit: int | str | None = None,
+    hardware: Hardware | str | None = None,
+    static_argnums: Numbers = None,
+    donate_argnums: Numbers = None,
+    batch: int | str | Sequence[int | str] | None = None,
+    axis_name: str | Sequence[str] | None = None,
+) -> Ranking[Candidate]:
+    """Ranks meshes and strategies for the call `fn(*args)`. Nothing is compiled or run.
+
+    Args:
+        args: Real or abstract.
+        devices: Real or virtual. Every mesh uses them all.
+        memory_limit: As for `Auto`, like `hardware`.
+        static_argnums: As for `parallelize`, like the next three.
+
+    Returns:
+        Layouts that fit, fastest first. Each has a `mesh` and `strategies` for `parallelize`.
+    """
+    if isinstance(fn, ParallelStep) or not callable(fn):
+        raise ShardingError(
+            f"search takes the one-device function, not a {type(fn).__name__}. That of a parallel "
+            "step is its __wrapped__."
+        )
+    auto = Auto(memory_limit=memory_limit, hardware=hardware)
+    source = Source(fn, (static_argnums, None), (donate_argnums, None), axis_name)
+    return search_meshes(source, args, devices, auto, as_selectors(batch))

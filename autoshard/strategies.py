@@ -1,14 +1,18 @@
 """What a user says about a step: frozen descriptions that compose in any order."""
 
+import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from autoshard.errors import ShardingError
+from autoshard.hardware.chips import Hardware, as_hardware
+from autoshard.hardware.sizes import parse_bytes
+from autoshard.ir.schedules import schedule_names
 
 Axis = str | Sequence[str]
 Patterns = str | Sequence[str]
@@ -255,12 +259,11 @@ class Place(Strategy):
 
 
 Coupling = Literal["exact", "local"]
-Schedule = Literal["auto", "gpipe", "1f1b", "interleaved", "zero-bubble"]
 
 
-def _check_choice(given: object, choices: Any, what: str) -> None:
-    if given not in get_args(choices):
-        raise ShardingError(f"{what} must be one of {get_args(choices)}, not {given!r}.")
+def _check_choice(given: object, choices: Sequence[str], what: str) -> None:
+    if given not in choices:
+        raise ShardingError(f"{what} must be one of {choices}, not {given!r}.")
 
 
 @dataclass(frozen=True)
@@ -278,7 +281,7 @@ class Microbatch(Strategy):
     def __post_init__(self) -> None:
         if not _is_count(self.count, 1):
             raise ShardingError(f"Microbatch's count must be 1 or more, not {self.count!r}.")
-        _check_choice(self.coupling, Coupling, "Microbatch's coupling")
+        _check_choice(self.coupling, get_args(Coupling), "Microbatch's coupling")
 
 
 class SplitPoint(enum.Enum):
@@ -305,7 +308,7 @@ class Pipeline(AxisStrategy):
     split: str | Mapping[str, SplitPoint] | None = None
     microbatches: int | None = None
     chunks: int | None = None
-    schedule: Schedule = "auto"
+    schedule: Annotated[str, schedule_names] = "auto"
     coupling: Coupling = "exact"
 
     def __post_init__(self) -> None:
@@ -313,8 +316,8 @@ class Pipeline(AxisStrategy):
         for name in ("microbatches", "chunks"):
             if (given := getattr(self, name)) is not None and not _is_count(given, 1):
                 raise ShardingError(f"Pipeline's {name} must be 1 or more, not {given!r}.")
-        _check_choice(self.schedule, Schedule, "Pipeline's schedule")
-        _check_choice(self.coupling, Coupling, "Pipeline's coupling")
+        _check_choice(self.schedule, schedule_names(), "Pipeline's schedule")
+        _check_choice(self.coupling, get_args(Coupling), "Pipeline's coupling")
         if isinstance(self.split, Mapping) and all(
             isinstance(path, str) and isinstance(point, SplitPoint)
             for path, point in self.split.items()
@@ -328,3 +331,43 @@ class Pipeline(AxisStrategy):
 
     def __hash__(self) -> int:
         return hash((self.axis, self.microbatches, self.chunks, self.schedule, self.coupling))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Strategy):
+    """Decides whatever the other strategies leave open, for the least estimated step time.
+
+    Attributes:
+        memory_limit: The most that a device may hold, in bytes or as text like "80GB". By
+            default, nine tenths of its memory.
+        hardware: A chip's name or a `Hardware`, if not the mesh's own kind of device.
+    """
+
+    memory_limit: int | str | None = None
+    hardware: Hardware | str | None = None
+
+    def __post_init__(self) -> None:
+        if self.memory_limit is not None:
+            object.__setattr__(self, "memory_limit", parse_bytes(self.memory_limit, "memory_limit"))
+        if self.hardware is not None:
+            as_hardware(self.hardware)
+
+
+def changed_fields(strategy: Strategy) -> dict[str, object]:
+    """Those that differ from their defaults."""
+    fields = dataclasses.fields(strategy)  # type: ignore[arg-type]
+    pairs = ((field, getattr(strategy, field.name)) for field in fields)
+    return {field.name: value for field, value in pairs if value != field.default}
+
+
+def as_code(strategies: Sequence[Strategy]) -> str:
+    """As one would write them."""
+
+    def call(strategy: Strategy) -> str:
+        arguments = (
+            repr(value) if name in ("axis", "count") else f"{name}={value!r}"
+            for name, value in changed_fields(strategy).items()
+        )
+        return f"{type(strategy).__name__}({', '.join(arguments)})"
+
+    return ", ".join(map(call, strategies)) or "replicas only"

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from autoshard.cli.job import train_step
+from autoshard.trainer.job import train_step
 from benchmarks.measure import Scoreboard, run_sections
 from benchmarks.virtual_jobs import LAYOUTS, SHARDED, Job, llama
 from benchmarks.workloads import costs

@@ -1,11 +1,12 @@
 """A schedule's idle share when every chunk costs the same."""
 
-from autoshard.passes.pipeline.schedules import (
+from autoshard.ir.schedules import (
     BACKWARD,
     FORWARD,
+    SCHEDULES,
     WEIGHT_GRADIENTS,
+    PipelineShape,
     idle_share,
-    make_orders,
     simulate,
 )
 
@@ -15,7 +16,7 @@ def idle_share_of_equal_stages(name: str, stages: int, chunks: int, count: int) 
     last = stages * chunks - 1
     kinds = (
         {FORWARD: 1.0, BACKWARD: 1.0, WEIGHT_GRADIENTS: 1.0}
-        if name == "zero-bubble"
+        if SCHEDULES[name].splits_backward
         else {FORWARD: 1.0, BACKWARD: 2.0}
     )
     costs = {(kind, chunk): cost for kind, cost in kinds.items() for chunk in range(last + 1)}
@@ -23,6 +24,5 @@ def idle_share_of_equal_stages(name: str, stages: int, chunks: int, count: int) 
     needs |= {(BACKWARD, chunk): [(BACKWARD, chunk + 1)] for chunk in range(last)}
     needs |= {(WEIGHT_GRADIENTS, chunk): [(BACKWARD, chunk)] for chunk in range(last + 1)}
     needs[BACKWARD, last] = [(FORWARD, last)]
-    return idle_share(
-        simulate(make_orders(name, stages, chunks, count), costs, needs, count), stages
-    )
+    orders = SCHEDULES[name].orders(PipelineShape(stages, chunks, count))
+    return idle_share(simulate(orders, costs, needs, count), stages)

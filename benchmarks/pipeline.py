@@ -34,7 +34,7 @@ def program_of(step: ash.ParallelStep, *args: Any) -> Any:
 def work(board: Scoreboard) -> None:
     state, batch = JOB.init(), JOB.batch(0)
     program = program_of(pipelined(8), *state, batch)
-    runs = [step.program for step in program.script.steps if isinstance(step, Run)]
+    runs = [step.program for step in program.script.actions if isinstance(step, Run)]
     ours = sum(program.compiled[run].cost_analysis()["flops"] for run in runs)
     theirs = nnx.jit(JOB.step).lower(*state, batch).compile().cost_analysis()["flops"]
     board.compare("GFLOP over all stages", ours / 1e9, "one device", theirs / 1e9, 1.05)
@@ -119,7 +119,7 @@ def host(board: Scoreboard) -> None:
     program.run, steps = timed_run, 15
     for _ in range(steps):
         step(*state, batch).block_until_ready()
-    tasks = steps * sum(isinstance(each, Run) for each in program.script.steps)
+    tasks = steps * sum(isinstance(each, Run) for each in program.script.actions)
     board.compare(
         "host us a task, with transfers",
         1e6 * total[0] / tasks,

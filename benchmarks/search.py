@@ -15,8 +15,8 @@ from flax import nnx
 from scipy.stats import spearmanr
 
 import autoshard as ash
-from autoshard.cli.job import train_step
-from autoshard.planner.auto.choice import as_code
+from autoshard.strategies import as_code
+from autoshard.trainer.job import train_step
 from benchmarks.measure import Scoreboard, compiled_costs, interleaved, run_sections, seconds
 from benchmarks.published_runs import llama, runs
 from benchmarks.virtual_jobs import Job

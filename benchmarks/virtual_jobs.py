@@ -12,9 +12,9 @@ import optax
 from flax import nnx
 
 import autoshard as ash
-from autoshard.cli.job import train_step
-from autoshard.cli.llama import Llama
 from autoshard.config.settings import LlamaSettings
+from autoshard.trainer.job import train_step
+from autoshard.trainer.llama import Llama
 from benchmarks.layouts import TENSOR_SPLITS
 
 

@@ -12,10 +12,11 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import autoshard as ash
-from autoshard.config import load_config, loading
+from autoshard.config import load_config
 from autoshard.config.settings import LlamaSettings, TrainingSettings
-from autoshard.planner.hardware import Hardware
-from autoshard.planner.virtual import virtual_devices
+from autoshard.hardware.chips import Hardware
+from autoshard.hardware.virtual import virtual_devices
+from autoshard.passes.handlers import HANDLERS, Handler
 from autoshard.strategies import AxisStrategy, Strategy
 
 ROOT = Path(__file__).parents[1]
@@ -118,7 +119,7 @@ strategies:
 
 def test_each_strategy_that_users_can_import_can_be_named(load):
     exported = {kind for kind in vars(ash).values() if isinstance(kind, type)}
-    assert {kind for kind in exported if issubclass(kind, Strategy)} <= set(loading.STRATEGIES)
+    assert {kind for kind in exported if issubclass(kind, Strategy)} <= set(HANDLERS)
     config = load(
         MESH + "strategies: [TensorParallel: tp, TensorParallel: {axis: tp, sequence: yes}, "
         "ContextParallel: {axis: dp, dim: 2}, ExpertParallel: {axis: dp, experts: '**.experts'}]"
@@ -142,7 +143,7 @@ def test_a_new_strategy_needs_only_its_line_in_the_table(load, monkeypatch):
         order: Literal["gpipe", "zero-bubble"] = "gpipe"
         fuse: Literal["auto"] | bool | int = "auto"
 
-    monkeypatch.setattr(loading, "STRATEGIES", (*loading.STRATEGIES, Cut))
+    monkeypatch.setitem(HANDLERS, Cut, Handler)
     config = load(
         MESH + "strategies: [Cut: {axis: dp, at: {a.1: after}, order: Zero-Bubble, fuse: 4096}]"
     )

@@ -1,13 +1,15 @@
 """The manual's links lead somewhere, and its examples run."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
 from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
-FRAGMENTS = {"checkpoints.md", "training.md"}  # Their examples name the reader's own files.
 
 
 def anchors(page):
@@ -22,7 +24,8 @@ def examples(page):
 def test_links_resolve():
     broken = []
     for page in PAGES:
-        for link in re.findall(r"\]\((?!https:)([^)\s]+)\)", page.read_text(encoding="utf-8")):
+        prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+        for link in re.findall(r"\]\((?!https:)([^)\s]+)\)", prose):
             path, _, anchor = link.partition("#")
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
@@ -31,10 +34,12 @@ def test_links_resolve():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if p.name not in FRAGMENTS and examples(p)], ids=lambda p: p.name
-)
-def test_examples_run_and_their_assertions_hold(page):
-    shared, names = examples(ROOT / "docs/usage.md")[:2], {"__name__": "manual"}
-    for code in [*shared, *examples(page)]:
-        exec(compile(code, str(page), "exec"), names)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples_run_and_their_assertions_hold(page, tmp_path):
+    """Each page is a script in a process of its own, since some register rules and write files."""
+    shared = examples(ROOT / "docs/usage.md")[:2]
+    script = tmp_path / "page.py"
+    script.write_text("\n".join([*shared, *examples(page)]), encoding="utf-8")
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, script], cwd=tmp_path, env=env, check=True, timeout=600)

@@ -10,10 +10,10 @@ import pytest
 from flax import nnx
 
 import autoshard as ash
-from autoshard.cli import hub
-from autoshard.cli.data import tokenize
-from autoshard.cli.job import next_token_loss
-from autoshard.cli.pretrained import FILE_PATTERNS, pretrained_llama
+from autoshard.trainer import hub
+from autoshard.trainer.data import tokenize
+from autoshard.trainer.job import next_token_loss
+from autoshard.trainer.pretrained import FILE_PATTERNS, pretrained_llama
 from tests.processes import ROOT
 
 CONFIG = Path(ROOT, "configs/smollm2-135m.yaml")

@@ -7,14 +7,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import linen
-from flax.nnx import graphlib
+from flax import linen, nnx
+from jax.tree_util import PyTreeDef
 
-from autoshard.capture import compat
+from autoshard import compat
 from autoshard.capture.freezing import is_hashable
 from autoshard.capture.local_rows import LocalRows
 from autoshard.capture.nnx_objects import FlatObjects, FlatteningCache
 from autoshard.capture.outline import Outline, is_opaque, is_python_value, separate
+from autoshard.compat import nnx_graphs
 from autoshard.errors import ShardingError, did_you_mean
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -57,9 +58,8 @@ class Parameters:
         keywords = {names} if isinstance(names, str) else set(names or ())
         count = len(self.positional)
         for position in positions:
-            if not isinstance(position, int) or (
-                self._rest is None and not -count <= position < count
-            ):
+            exists = self._rest is not None or position in range(-count, count)
+            if not isinstance(position, int) or not exists:
                 raise ShardingError(
                     f"{option}_argnums has {position!r}, but the step's positional parameters are "
                     f"{self.positional}. Give positions among those."
@@ -95,12 +95,12 @@ class Selection:
 
 
 def _array_type(leaf: Any) -> ArrayType:
+    if type(leaf) is compat.ArrayImpl:  # The usual case, in every call of a step.
+        aval: Any = leaf.aval
+        return aval.shape, aval.dtype, aval.weak_type
     if isinstance(leaf, jax.ShapeDtypeStruct | LocalRows):
-        return (
-            leaf.shape,
-            jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True),
-            leaf.weak_type,
-        )
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        return leaf.shape, dtype, leaf.weak_type
     try:
         aval = jax.typeof(leaf)
     except TypeError:
@@ -113,15 +113,6 @@ def _array_type(leaf: Any) -> ArrayType:
             "plain arrays in place of Refs."
         )
     return aval.shape, aval.dtype, aval.weak_type
-
-
-def _array_types(leaves: Sequence[Any]) -> tuple[ArrayType, ...]:
-    return tuple(
-        ((aval := leaf.aval).shape, aval.dtype, aval.weak_type)
-        if type(leaf) is compat.ArrayImpl
-        else _array_type(leaf)
-        for leaf in leaves
-    )
 
 
 @dataclass
@@ -141,7 +132,7 @@ class Arguments:
     outline: Outline
     objects: list[Any]
     flat_objects: FlatObjects
-    contents: Any
+    contents: PyTreeDef
     leaves: list[Any]
     types: tuple[ArrayType, ...]
 
@@ -161,7 +152,7 @@ class Arguments:
         outline, plain, objects = separate(dynamic, is_static, is_setting)
         flat = cache.flatten(objects)
         leaves, contents = jax.tree.flatten((plain, flat.values()))
-        types = _array_types(leaves)
+        types = tuple(map(_array_type, leaves))
         return cls(tuple(statics), dynamic, outline, objects, flat, contents, leaves, types)
 
     def signature(self) -> tuple[Any, ...]:
@@ -180,26 +171,24 @@ class Arguments:
 
 @dataclass(frozen=True)
 class Template:
-    """The structure of a call's arguments, which holds none of their arrays."""
+    """The structure of a pytree and of the NNX objects in it, which holds none of their arrays."""
 
     outline: Outline
-    contents: Any
-    graphdef: Any
+    contents: PyTreeDef
+    graphdef: nnx.GraphDef
 
     @classmethod
     def of(cls, arguments: Arguments) -> "Template":
         graphdef = arguments.flat_objects.structure.graphdef
         return cls(arguments.outline, arguments.contents, graphdef)
 
-    def fill(
-        self, leaves: Sequence[Any], **options: Any
-    ) -> tuple[tuple[Any, ...], dict[str, Any], Sequence[Any]]:
-        """New `args` and `kwargs` that hold `leaves`, and the NNX objects among them."""
+    def fill(self, leaves: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        """A new pytree that holds `leaves`, and the NNX objects in it."""
         plain, values = self.contents.unflatten(leaves)
-        objects, _ = graphlib.unflatten(self.graphdef, values, **options)
-        return *self.outline.fill(plain, objects), objects
+        objects = nnx_graphs.unflatten(self.graphdef, values)
+        return self.outline.fill(plain, objects), objects
 
     def shaped_like_arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         """The positional arguments, and then those by keyword, if any, as one dict."""
-        args, kwargs, _ = self.fill(leaves)
+        (args, kwargs), _ = self.fill(leaves)
         return (*args, kwargs) if kwargs else args

@@ -1,12 +1,12 @@
 """Equations that stand for other code, which takes their place in the graph."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
 
-from autoshard.capture import compat, folding, unit_axes
+from autoshard import compat
+from autoshard.capture import folding, unit_axes
 from autoshard.capture.context import Context
 from autoshard.capture.control_flow import Values
 from autoshard.capture.partitioned_calls import read_partitioned_call
@@ -24,6 +24,7 @@ _CALLS = frozenset(
         "custom_vjp_call",
         "custom_vmap_call",
         "eval_jaxpr",
+        "linear_call",
         "remat_opt",
         "xla_metadata_call",
     }
@@ -56,15 +57,11 @@ def _linear_solve(builder: Builder, equation: Any, inputs: Values, origin: Origi
 
 
 def _expand(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> Values:
-    """A high-level primitive, like searchsorted, is defined by its expansion."""
-    expansion = functools.partial(equation.primitive.to_lojax, **equation.params)
-    with equation.ctx.manager:
-        jaxpr = jax.make_jaxpr(expansion)(*(var.aval for var in equation.invars))
-    return builder.inline(jaxpr, inputs, origin)
+    return builder.inline(compat.expansion(equation), inputs, origin)
 
 
 def collective_alone(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> Values:
-    """A collective whose group is one device."""
+    """Inlines what a collective comes to when its group is one device."""
     name = equation.primitive.name
     if not origin.manual and (note := unit_axes.warning(name, origin)):
         builder.context.notes[note] = None
@@ -74,7 +71,7 @@ def collective_alone(builder: Builder, equation: Any, inputs: Values, origin: Or
 
 
 def _partitioned_call(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> Values:
-    """Where a `custom_partitioning`'s own rule falls short, that of each step inside serves."""
+    """Emits a `custom_partitioning` as a `local_map`, or inlines it if its rule falls short."""
     call = read_partitioned_call(equation, builder.context.abstract_mesh)
     start = len(builder.ops)
     outputs = builder.inline(equation.params["call"], inputs, origin)
@@ -93,7 +90,7 @@ def _platform_index(builder: Builder, equation: Any, inputs: Values, origin: Ori
 
 
 def _cond(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> Values:
-    """A branch that can never run must not decide what the others may split."""
+    """Inlines the branch taken, if known: the others must not decide what it may split."""
     taken: Any
     if platforms := equation.params.get("branches_platforms"):
         taken = folding.branch_for(builder.context.platform, platforms)
@@ -102,16 +99,11 @@ def _cond(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> Va
     return builder.inline(equation.params["branches"][int(taken)], inputs[1:], origin)
 
 
-def _linear_call(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> Values:
-    return builder.inline(equation.params["callee"], inputs, origin)
-
-
 HANDLERS: dict[str, Callable[[Builder, Any, Values, Origin], Values]] = {
     **dict.fromkeys(_CALLS, _call),
     "call_hi_primitive": _expand,
     "cond": _cond,
     "custom_linear_solve": _linear_solve,
     "custom_partitioning": _partitioned_call,
-    "linear_call": _linear_call,
     "platform_index": _platform_index,
 }

@@ -39,11 +39,10 @@ def find_carried(graph: Graph, inputs: Sequence[Leaf], outputs: Sequence[Leaf]) 
     for index, (leaf, value) in enumerate(zip(inputs, graph.inputs, strict=True)):
         by_name[leaf.name, value.shape, value.dtype] = index
         by_path[leaf.path, value.shape, value.dtype].append(index)
-    carried = {
-        position: by_name[key]
-        for position, (leaf, value) in enumerate(zip(outputs, graph.outputs, strict=True))
-        if leaf.argument and (key := (leaf.name, value.shape, value.dtype)) in by_name
-    }
+    carried = {}
+    for position, (leaf, value) in enumerate(zip(outputs, graph.outputs, strict=True)):
+        if leaf.argument and (key := (leaf.name, value.shape, value.dtype)) in by_name:
+            carried[position] = by_name[key]
     taken = set(carried.values())
     producers = {value: op for op in graph.ops for value in op.outputs}
     for position, (leaf, value) in enumerate(zip(outputs, graph.outputs, strict=True)):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from autoshard.capture import compat
+from autoshard import compat
 from autoshard.capture.context import Context
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Value
@@ -40,7 +40,7 @@ class Builder(Protocol):
 def _scan(builder: Builder, equation: Any, inputs: Values, origin: Origin) -> Converted:
     params = equation.params
     constants, carried = compat.scan_counts(params)
-    slices = [Value(value.shape[1:], value.dtype) for value in inputs[constants + carried :]]
+    slices = [value.like(value.shape[1:]) for value in inputs[constants + carried :]]
     types = [*inputs[: constants + carried], *slices]
     body = params["jaxpr"], range(len(types))
     lifted, regions = builder.regions([body], types, origin, constants)

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from autoshard.ir.flops import VIEWS
 from autoshard.ir.graph import Op, Value
+from autoshard.ir.operations import VIEWS
 from autoshard.rules.elementwise import ELEMENTWISE
 
 _FOLDED = ELEMENTWISE | VIEWS | {"constant", "iota", "reduce_sum", "reduce_or", "reduce_and"}
+# Guesses at what is quick to compute while tracing.
 _MOST_ELEMENTS = 1024
 _MOST_OPERATIONS = 64
 
@@ -27,7 +28,7 @@ def lowering_platform(mesh: Mesh) -> str:
 
 
 def branch_for(platform: str, branches: Sequence[Sequence[str] | None]) -> int:
-    """Each branch lists its platforms. The default one lists none, and comes last."""
+    """The index of the first branch that lists `platform`, or of the default, which lists none."""
     for index, platforms in enumerate(branches):
         if platforms is None or platform in platforms:
             return index
@@ -58,6 +59,7 @@ def constant_value(value: Value, sources: Mapping[Value, Op | Value]) -> np.ndar
             return evaluate(source)
         if source.name == "constant":
             return source.params["array"]
+        assert source.primitive is not None
         return source.primitive.bind(*map(evaluate, source.inputs), **source.params)
 
     with jax.core.eval_context():

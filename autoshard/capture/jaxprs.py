@@ -12,15 +12,16 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from autoshard.capture import calls, compat, kernels, typed_shardings, unit_axes
+from autoshard import compat
+from autoshard.capture import calls, typed_shardings, unit_axes
 from autoshard.capture.context import Context
 from autoshard.capture.control_flow import CONTROL_FLOW
 from autoshard.capture.scopes import read_name_stack
 from autoshard.errors import ShardingError
-from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
+from autoshard.ir.graph import Attributes, Graph, Op, Value
 from autoshard.ir.origin import Origin, Phase, package_folders
 from autoshard.ir.placement import Constraint
-from autoshard.rules.generators import WHOLE_STREAM
+from autoshard.ir.rewriting import without_dead_ops
 
 Values = Sequence[Value]
 
@@ -44,6 +45,10 @@ def _is_jax_function(definition: str | None) -> bool:
 
 def _is_float_scalar(typed: Any) -> bool:
     return getattr(typed, "shape", None) == () and jnp.issubdtype(typed.dtype, jnp.floating)
+
+
+def _value_like(typed: Any) -> Value:
+    return Value(typed.shape, typed.dtype, None, typed.memory_space)
 
 
 def _drops_a_loss(jaxpr: Any) -> bool:
@@ -148,7 +153,7 @@ class GraphBuilder:
     def emit(
         self, name: str, inputs: Values, like: Any, origin: Origin, params: Any, **fields: Any
     ) -> Values:
-        outputs = tuple(Value(typed.shape, typed.dtype) for typed in like)
+        outputs = tuple(map(_value_like, like))
         self.ops.append(Op(name, tuple(inputs), outputs, params, origin, **fields))
         self.sources.update(dict.fromkeys(outputs, self.ops[-1]))
         return outputs
@@ -199,15 +204,12 @@ class GraphBuilder:
                 f"{origin.source}: 64-bit types are enabled for only part of the step. Enable "
                 "them around the call, or for the whole process."
             )
-        effectful = _has_effects(equation)
-        facts = (
-            WHOLE_STREAM
-            if name.startswith("random_") and not compat.splits_bits(equation)
-            else None
-        )
+        # Each run of rng_uniform draws other numbers.
+        effectful = compat.has_lasting_effects(equation) or name == "rng_uniform"
+        draws_whole_stream = name.startswith("random_") and not compat.splits_bits(equation)
         has_body = "jaxpr" in params and name not in ("reduce", "reduce_window")
-        needs_context = facts or (has_body and not (effectful or origin.manual))
-        run = functools.partial(kernels.replay, equation) if needs_context else None
+        needs_context = draws_whole_stream or (has_body and not (effectful or origin.manual))
+
         outputs = self.emit(
             name,
             inputs,
@@ -216,8 +218,8 @@ class GraphBuilder:
             untyped,
             primitive=equation.primitive,
             effectful=effectful,
-            facts=facts,
-            run=run,
+            attributes=Attributes(draws_whole_stream=draws_whole_stream),
+            equation=equation if needs_context else None,
         )
         if spec is None:
             return outputs
@@ -247,7 +249,8 @@ class GraphBuilder:
                 value, Constraint.from_spec(target.spec, len(value.shape), label), origin
             )
         if (space := typed_shardings.memory_space(target, label == "device_put")) is not None:
-            (value,) = self.emit("device_put", [value], [value], origin, {"space": space})
+            moved = Value(value.shape, value.dtype, None, space)
+            (value,) = self.emit("device_put", [value], [moved], origin, {})
         return value
 
     def _sharding_constraint(self, equation: Any, inputs: Values, origin: Origin) -> Values:
@@ -266,7 +269,8 @@ class GraphBuilder:
         return [self._constrain(inputs[0], labelled, origin)]
 
     def _barrier(self, values: Values, origin: Origin, of_remat: bool = False) -> Values:
-        return self.emit("optimization_barrier", values, values, origin, {"of_remat": of_remat})
+        attributes = Attributes(of_remat=of_remat)
+        return self.emit("optimization_barrier", values, values, origin, {}, attributes=attributes)
 
     def _remat(self, equation: Any, inputs: Values, origin: Origin) -> Values:
         """The barrier keeps XLA from merging the recomputation with the forward pass."""
@@ -296,7 +300,7 @@ class GraphBuilder:
         built = []
         for jaxpr, read in bodies:
             inner = GraphBuilder(self.context, math.inf if origin.manual else self.lift_bytes)
-            inputs = [Value(value.shape, value.dtype) for value in types]
+            inputs = [value.like() for value in types]
             inner.sources = self.sources
             self.sources.update(zip(inputs[:invariant], types, strict=False))
             built.append((inner, inputs, inner.inline(jaxpr, [inputs[i] for i in read], origin)))
@@ -322,12 +326,6 @@ class GraphBuilder:
         return self.emit(
             name, operands, avals, origin, params, regions=regions, effectful=effectful
         )
-
-
-def _has_effects(equation: Any) -> bool:
-    """Using a mesh axis is an effect to JAX, but not one that must be kept."""
-    has_own = any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
-    return has_own or equation.primitive.name == "rng_uniform"  # Each run draws other numbers.
 
 
 def _refs_refused(origin: Origin) -> ShardingError:

@@ -10,7 +10,7 @@ from flax.core import meta
 from jax.sharding import PartitionSpec
 
 from autoshard.capture.arguments import Arguments, Parameters
-from autoshard.capture.nnx_objects import FlatObjects, is_nnx
+from autoshard.capture.nnx_objects import FlatObjects, is_nnx, modules_in
 from autoshard.capture.outline import Outline
 from autoshard.ir.leaves import Leaf, Role
 
@@ -32,15 +32,14 @@ def _box_spec(box: Any) -> PartitionSpec | None:
     return box.get_partition_spec() if isinstance(box, meta.Partitioned) else None
 
 
-def _variable_spec(variable: Any) -> PartitionSpec | None:
+def _variable_spec(variable: nnx.Variable) -> PartitionSpec | None:
     given = variable.get_metadata("out_sharding", None)
     if isinstance(given, jax.NamedSharding):
         return given.spec
     if not given or not isinstance(given, tuple | list | PartitionSpec):
         return None
-    rules = dict(
-        [*linen.get_logical_axis_rules(), *(variable.get_metadata("sharding_rules", None) or ())]
-    )
+    rules = dict(linen.get_logical_axis_rules())
+    rules.update(variable.get_metadata("sharding_rules", None) or ())
     return PartitionSpec(*(rules.get(name, name) for name in given))
 
 
@@ -63,56 +62,46 @@ def _describe_items(tree: Any, above: Leaf) -> Iterator[tuple[Leaf, Any]]:
 
 
 def _describe_argument(tree: Any, root: Leaf) -> list[tuple[Leaf, Any]]:
-    """In Linen's variables and TrainState, `params` holds the model and the rest is state."""
+    """Describes an argument's items. If it has Linen's `params`, the rest of it is state."""
     items = list(_describe_items(tree, root))
-    is_linen = any("params" in (leaf.argument, *leaf.path) for leaf, _ in items)
+    if not any("params" in (leaf.argument, *leaf.path) for leaf, _ in items):
+        return items
+    return [(_with_linen_role(leaf), item) for leaf, item in items]
 
-    def classified(leaf: Leaf) -> Leaf:
-        if not is_linen or leaf.role is Role.OPTIMIZER:
-            return leaf
-        if "params" in leaf.path:
-            return dataclasses.replace(
-                leaf, role=Role.PARAMETER, model_depth=leaf.path.index("params") + 1
-            )
-        return dataclasses.replace(
-            leaf, role=Role.PARAMETER if leaf.argument == "params" else Role.STATE
-        )
 
-    return [(classified(leaf), item) for leaf, item in items]
+def _with_linen_role(leaf: Leaf) -> Leaf:
+    if leaf.role is Role.OPTIMIZER:
+        return leaf
+    if "params" in leaf.path:
+        depth = leaf.path.index("params") + 1
+        return dataclasses.replace(leaf, role=Role.PARAMETER, model_depth=depth)
+    role = Role.PARAMETER if leaf.argument == "params" else Role.STATE
+    return dataclasses.replace(leaf, role=role)
 
 
 def _describe_slots(
     flat: FlatObjects, roots: Sequence[Sequence[tuple[Leaf, Any]]]
 ) -> Iterator[Leaf]:
     """The arrays in NNX objects. `roots` describes the objects passed, then those returned."""
-    holders: dict[tuple[int, int], dict[tuple[Any, ...], type]] = {}
-    for (side, index, *path), slot, value in zip(
-        flat.paths, flat.slots, flat.values(), strict=True
-    ):
-        root, node = roots[side][index]
-        if (side, index) not in holders:
-            found = nnx.iter_graph(node, graph=True) if isinstance(node, nnx.Pytree) else ()
-            holders[side, index] = {at: type(x) for at, x in found if isinstance(x, nnx.Pytree)}
-        classes = [(end, holders[side, index].get(tuple(path[:end]))) for end in range(len(path))]
+    modules = [[modules_in(node) for _, node in side] for side in roots]
+    slots = zip(flat.paths, flat.slots, flat.values(), strict=True)
+    for (side, index, *path), slot, value in slots:
+        root, _ = roots[side][index]
         owners = tuple(
-            (len(root.path) + end, c) for end, c in classes if c and issubclass(c, nnx.Module)
+            (len(root.path) + end, type(module))
+            for end in range(len(path))
+            if (module := modules[side][index].get(tuple(path[:end]))) is not None
         )
         kind = type(slot)
         if root.role is Role.OPTIMIZER or issubclass(kind, nnx.OptState):
             role = Role.OPTIMIZER
         else:
             role = Role.PARAMETER if issubclass(kind, nnx.Param) else Role.STATE
-        leaf = Leaf(
-            root.argument,
-            root.position,
-            (*root.path, *map(str, path)),
-            role,
-            owners[0][0] if owners else root.model_depth,
-            _variable_spec(slot) if issubclass(kind, nnx.Variable) else None,
-            owners,
-        )
+        depth = owners[0][0] if owners else root.model_depth
+        spec = _variable_spec(slot) if issubclass(kind, nnx.Variable) else None
         for keys, _ in jax.tree.leaves_with_path(value):
-            yield dataclasses.replace(leaf, path=leaf.path + _segments(keys)) if keys else leaf
+            full_path = (*root.path, *map(str, path), *_segments(keys))
+            yield Leaf(root.argument, root.position, full_path, role, depth, spec, owners)
 
 
 def describe_inputs(arguments: Arguments, parameters: Parameters) -> tuple[list[Leaf], list[Leaf]]:
@@ -138,7 +127,7 @@ def describe_outputs(
 
 
 def with_linen_owners(leaf: Leaf, classes: Mapping[str, type]) -> Leaf:
-    """Linen's modules exist only while they run, so their classes come from the trace."""
+    """The leaf with the classes of the Linen modules that hold it, as the trace found them."""
     if leaf.owners or not classes:
         return leaf
     ends = range(leaf.model_depth, len(leaf.path))

@@ -35,12 +35,12 @@ class Outline:
         slots: For each leaf, which of those two it was, or else its static value.
     """
 
-    treedef: Any
+    treedef: jax.tree_util.PyTreeDef
     slots: tuple[str | _Static, ...]
 
     @property
     def _has_only_arrays(self) -> bool:
-        """The usual case, which is worth a shortcut, since every call of a step comes here."""
+        """Whether all leaves are arrays: the usual case, and every call of a step comes here."""
         return self.slots.count(_ARRAY) == len(self.slots)
 
     def fill(self, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
@@ -81,7 +81,7 @@ class Outline:
 
 @functools.cache
 def _is_array_type(cls: type) -> bool:
-    """Whatever has a shape counts, so that Refs and other libraries' tensors get an error."""
+    """Whether it is a number or has a shape. Refs and foreign tensors count, to get an error."""
     has_shape = hasattr(cls, "shape") and not issubclass(cls, np.dtype)
     return has_shape or cls is LocalRows or issubclass(cls, numbers.Number)
 
@@ -102,7 +102,7 @@ def is_filter_jitted(function: Any) -> bool:
 
 
 def _inside_equinox_modules(tree: Any) -> set[int]:
-    """The places of those leaves."""
+    """The positions of the leaves that lie inside Equinox modules."""
     if (equinox := sys.modules.get("equinox")) is None:
         return set()
     found, start = set[int](), 0
@@ -141,7 +141,8 @@ def separate(
     if any(kinds[cls] is _ARRAY and may_be_setting(item) for cls, item in examples.items()):
         inside = _inside_equinox_modules(tree)
         if is_setting or any(isinstance(slots[i], _Static) for i in inside):
-            for i in (i for i in inside if slots[i] is _ARRAY and may_be_setting(items[i])):
-                slots[i] = _Static(items[i], type(items[i]))
+            for i in inside:
+                if slots[i] is _ARRAY and may_be_setting(items[i]):
+                    slots[i] = _Static(items[i], type(items[i]))
     outline = Outline(treedef, tuple(slots))
     return outline, *outline.sort(items)

@@ -7,17 +7,18 @@ split only if the callback then does to a shard just what it would do to a whole
 
 import math
 import numbers
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from autoshard.capture import compat, unit_axes
-from autoshard.ir.graph import Shape
+from autoshard import compat
+from autoshard.capture import unit_axes
+from autoshard.ir.placement import Shape
 from autoshard.rules.custom import Signature, Terms
 
 _ELLIPSIS = "\N{HORIZONTAL ELLIPSIS}"
@@ -37,6 +38,7 @@ class PartitionedCall:
 
 
 def _term(mapping: Sequence[Any], shape: Shape, whole: Sequence[str]) -> tuple[Hashable, ...]:
+    """A label for each dimension of one array, or None for one that may not split."""
     labels: list[Hashable] = []
     for entry in mapping:
         if isinstance(entry, str) and entry.startswith(_ELLIPSIS):
@@ -46,17 +48,16 @@ def _term(mapping: Sequence[Any], shape: Shape, whole: Sequence[str]) -> tuple[H
     return tuple(label if n > 1 else None for label, n in zip(labels, shape, strict=True))
 
 
-def _equations(jaxpr: Any) -> list[Any]:
-    found = []
+def _equations(jaxpr: Jaxpr) -> Iterator[Any]:
+    """All equations, nested ones too."""
     for equation in jaxpr.eqns:
-        found.append(equation)
+        yield equation
         for inner in jaxprs_in_params(equation.params):
-            found += _equations(inner)
-    return found
+            yield from _equations(inner)
 
 
 def _as_text(param: Any) -> str:
-    """Numbers and names. Functions and shardings differ between any two traces."""
+    """A parameter's numbers and names. Functions and shardings differ between any two traces."""
     if isinstance(param, tuple | list):
         return " ".join(map(_as_text, param))
     if isinstance(param, np.ndarray | jax.Array):
@@ -121,6 +122,7 @@ class _Callback:
         ]
 
     def on_shards(self, *shards: Any) -> list[Any]:
+        """Runs the callback's function as if the shards were whole arrays."""
         lengths = {
             label: length
             for term, shard in zip(self._terms, shards, strict=False)
@@ -133,17 +135,16 @@ class _Callback:
         """Whether the shards along `label` can be worked on alone."""
         parts = next((n for n in range(2, math.isqrt(length) + 1) if length % n == 0), length)
         shapes = self._shapes({label: length // parts})
-        shards = list(map(jax.core.ShapedArray, shapes, [aval.dtype for aval in self._avals]))
-        operands = shards[: self._count]
+        dtypes = [aval.dtype for aval in self._avals[: self._count]]
+        operands = list(map(jax.core.ShapedArray, shapes, dtypes))
         summed = [i for i, term in enumerate(self._terms[self._count :]) if label not in term]
         for axis in self._axes:
             mesh = AbstractMesh(tuple(parts if a == axis else 1 for a in self._axes), self._axes)
             specs = [PartitionSpec(*(axis if x == label else None for x in t)) for t in self._terms]
             try:
                 function, wanted = self._call(mesh, self._shapes({}), specs)
-                if [s.shard_shape(a.shape) for s, a in zip(wanted, self._avals, strict=False)] != [
-                    shard.shape for shard in operands
-                ]:
+                asked = [s.shard_shape(a.shape) for s, a in zip(wanted, self._avals, strict=False)]
+                if asked != shapes[: self._count]:
                     continue
                 split, alone = (
                     jax.make_jaxpr(f, axis_env=list(mesh.shape.items()))(*operands)
@@ -159,7 +160,7 @@ class _Callback:
 
 
 def read_partitioned_call(equation: Any, mesh: AbstractMesh) -> PartitionedCall | None:
-    """None if it has no `sharding_rule`, or if nothing may split."""
+    """What may split in a `custom_partitioning`. None if nothing may, or if it has no rule."""
     if (rule := compat.sharding_rule(equation, mesh)) is None:
         return None
     mappings = (*rule.operand_mappings, *rule.result_mappings)

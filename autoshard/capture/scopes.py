@@ -12,11 +12,15 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import jax
 from flax import linen, nnx
 
+from autoshard import compat
+from autoshard.capture.nnx_objects import modules_in
 from autoshard.capture.primitives import capturing, constrain, rank_needed
+from autoshard.compat import nnx_tags
 from autoshard.errors import ShardingError
 from autoshard.ir.leaves import names, near_matches
 from autoshard.ir.origin import Phase
@@ -25,29 +29,6 @@ from autoshard.strategies import UserPlacement
 _SCOPE_MARK, _CALLER_MARK = "@", "<"
 _CONTAINERS = (nnx.Module, nnx.Pytree, nnx.List, nnx.Dict)
 _patching = threading.RLock()
-
-
-class _Tag(int):
-    """Stands in for a flag that NNX copies through split, merge and flatten.
-
-    It equals the flag, so that a tagged module has the same tree structure as an untagged one.
-    Sibling layers' tags may differ, or `nnx.remat(f)(layer, x)` would reuse the first layer's
-    trace for all of them, and its scopes with it.
-    """
-
-    path: str
-    full_path: str
-
-    def __eq__(self, other: object) -> bool:
-        trace = _current.get()
-        if trace and isinstance(other, _Tag) and trace.tells_apart(self.path, other.path):
-            return False
-        return int.__eq__(self, other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = int.__hash__
 
 
 class SiblingsMayNeedToMatch(Exception):
@@ -66,20 +47,13 @@ class _Trace:
     matched: set[str] = field(default_factory=set)
     linen_classes: dict[str, type] = field(default_factory=dict)
 
-    def tells_apart(self, path: str, other: str) -> bool:
-        """Inside one of the two, a reused trace is harmless: `read_name_stack` renames it."""
-        is_inside = [f"{each}.".startswith(f"{self.module}.") for each in (path, other)]
-        if self.siblings_match or path == other or is_inside[0] != is_inside[1]:
-            return False
-        self.told_apart = True
-        return True
-
-    def call(self, path: str, full_path: str, is_call: bool, run: Callable[[], Any]) -> Any:
+    def call(self, path: str, full_path: str, method: str, run: Callable[[], Any]) -> Any:
+        """Runs a module's method in a named scope, and places the result of its `__call__`."""
         caller, self.module = self.module, path
         try:
             with jax.named_scope(f"{_SCOPE_MARK}{path}{_CALLER_MARK}{caller}"):
                 result = run()
-                return self._place(result, path, full_path) if is_call else result
+                return self._place(result, path, full_path) if method == "__call__" else result
         finally:
             self.module = caller
 
@@ -103,15 +77,31 @@ class _Trace:
 _current: contextvars.ContextVar[_Trace | None] = contextvars.ContextVar("trace", default=None)
 
 
+def _tells_apart(path: str, other: str) -> bool:
+    """Whether two modules' tree structures differ for now.
+
+    If like layers' were equal, `nnx.remat(f)(layer, x)` would reuse the first layer's trace for all
+    of them, and its scopes with it. Inside one of the two that is harmless, since `read_name_stack`
+    renames the scopes.
+    """
+    trace = _current.get()
+    if trace is None or trace.siblings_match or path == other:
+        return False
+    inside = f"{trace.module}."
+    if f"{path}.".startswith(inside) != f"{other}.".startswith(inside):
+        return False
+    trace.told_apart = True
+    return True
+
+
 def _scoped(name: str, method: Any) -> Callable[..., Any]:
     @functools.wraps(method)
     def scoped(self: Any, *args: Any, **kwargs: Any) -> Any:
-        bound = method.__get__(self, type(self))
-        trace, tag = _current.get(), self._pytree__state.is_setup
-        if trace is None or not isinstance(tag, _Tag):
-            return bound(*args, **kwargs)
-        run = functools.partial(bound, *args, **kwargs)
-        return trace.call(tag.path, tag.full_path, name == "__call__", run)
+        run = functools.partial(method.__get__(self, type(self)), *args, **kwargs)
+        trace, tag = _current.get(), nnx_tags.read(self)
+        if trace is None or tag is None:
+            return run()
+        return trace.call(tag.path, tag.full_path, name, run)
 
     return scoped
 
@@ -122,41 +112,45 @@ def _intercept_linen(method: Callable[..., Any], args: Any, kwargs: Any, context
         return run()
     path = ".".join(context.module.path)
     trace.linen_classes[path] = type(context.module)
-    return trace.call(path, path, context.method_name == "__call__", run)
+    return trace.call(path, path, context.method_name, run)
 
 
-def _public_methods(classes: set[type]) -> list[tuple[type, str, Any]]:
-    return [
-        (cls, name, member)
-        for cls in {base for leaf_class in classes for base in leaf_class.__mro__}
-        if issubclass(cls, nnx.Module) and cls not in _CONTAINERS
-        for name, member in vars(cls).items()
-        if (inspect.isfunction(member) and not name.startswith("_"))
-        or (
-            name == "__call__"
-            and hasattr(member, "__get__")
-            and not isinstance(member, staticmethod)
-        )
-    ]
+def _is_public_method(name: str, member: object) -> bool:
+    if name == "__call__":
+        return hasattr(member, "__get__") and not isinstance(member, staticmethod)
+    return inspect.isfunction(member) and not name.startswith("_")
 
 
 @contextlib.contextmanager
 def _methods_wrapped(classes: set[type]) -> Iterator[None]:
-    with _patching:
-        originals = _public_methods(classes)  # Outside the lock, they could be another's wrappers.
-        try:
-            for cls, name, member in originals:
-                setattr(cls, name, _scoped(name, member))
-            yield
-        finally:
-            for cls, name, member in originals:
-                setattr(cls, name, member)
+    """Makes the public methods of these classes, inherited ones too, run in a scope."""
+    bases = {base for cls in classes for base in cls.__mro__ if issubclass(base, nnx.Module)}
+    # Outside the lock, the methods could be another thread's wrappers.
+    with _patching, contextlib.ExitStack() as patches:
+        for cls in bases.difference(_CONTAINERS):
+            for name, member in list(vars(cls).items()):
+                if _is_public_method(name, member):
+                    patches.enter_context(mock.patch.object(cls, name, _scoped(name, member)))
+        yield
 
 
-def remove_tags(nodes: Any) -> None:
-    for _, node in nnx.iter_graph(nodes, graph=True):
-        if isinstance(node, nnx.Module) and isinstance(node._pytree__state.is_setup, _Tag):
-            node._pytree__state._is_setup = bool(node._pytree__state.is_setup)
+def _add_tags(roots: Mapping[str, Any]) -> set[type]:
+    """Tags each module with the first path that reaches it. Returns the modules' classes."""
+    classes: set[type] = set()
+    for name, root in roots.items():
+        modules = modules_in(root)
+        for keys, module in modules.items():
+            if nnx_tags.read(module) is None:
+                depth = next(end for end in range(len(keys) + 1) if keys[:end] in modules)
+                path = ".".join(map(str, keys[depth:]))
+                nnx_tags.add(module, path, ".".join(map(str, (name, *keys))), _tells_apart)
+                classes.add(type(module))
+    return classes
+
+
+def remove_tags(objects: Any) -> None:
+    for module in modules_in(objects).values():
+        nnx_tags.remove(module)
 
 
 @contextlib.contextmanager
@@ -167,22 +161,10 @@ def module_scopes(
 
     Args:
         roots: The NNX objects among the arguments, by name.
+        outputs: Patterns of modules, each with the placement of their results.
         siblings_match: Whether like layers keep equal tree structures, at the cost of their paths.
     """
-    classes: set[type] = set()
-    for name, root in roots.items():
-        modules = {
-            path: m for path, m in nnx.iter_graph(root, graph=True) if isinstance(m, nnx.Module)
-        }
-        for path, module in modules.items():
-            state: Any = module._pytree__state
-            if isinstance(state.is_setup, _Tag):
-                continue
-            depth = next(end for end in range(len(path) + 1) if path[:end] in modules)
-            tag = state._is_setup = _Tag(state.is_setup)
-            tag.path = ".".join(map(str, path[depth:]))
-            tag.full_path = ".".join(map(str, (name, *path)))
-            classes.add(type(module))
+    classes = _add_tags(roots)
     trace = _Trace(outputs, siblings_match)
     token = _current.set(trace)
     # Placing outputs needs every module to run, so then no earlier trace may be reused.
@@ -212,14 +194,13 @@ def module_scopes(
 def read_name_stack(name_stack: Any, module: str, phase: Phase) -> tuple[str, Phase]:
     """An equation's module and phase, given those of the equation that contains it."""
     scopes = []
-    for entry in name_stack.stack:
-        if entry.name.startswith(_SCOPE_MARK):
-            scopes.append(entry.name[1:].partition(_CALLER_MARK))
-        elif type(entry).__name__ == "Transform":
-            if entry.name == "transpose":
-                phase = Phase.BACKWARD
-            elif entry.name == "jvp" and phase is Phase.OUTSIDE:
-                phase = Phase.FORWARD
+    for name, is_transform in compat.scope_names(name_stack):
+        if name.startswith(_SCOPE_MARK):
+            scopes.append(name[1:].partition(_CALLER_MARK))
+        elif is_transform and name == "transpose":
+            phase = Phase.BACKWARD
+        elif is_transform and name == "jvp" and phase is Phase.OUTSIDE:
+            phase = Phase.FORWARD
     for path, _, traced_in in scopes:
         # JAX reuses one trace of a jitted or rematerialised layer for its like-shaped siblings.
         # Autodiff inlines it, so the sibling's own scope may be in this very stack.

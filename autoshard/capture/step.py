@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from flax.nnx import graphlib
+from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 
-from autoshard.capture import compat
-from autoshard.capture.abstract_arrays import mark_as_data
+from autoshard import compat
 from autoshard.capture.arguments import Arguments, Parameters, Template
 from autoshard.capture.carried import find_carried
 from autoshard.capture.context import Context
 from autoshard.capture.jaxprs import GraphBuilder
 from autoshard.capture.naming import describe_inputs, describe_outputs, with_linen_owners
-from autoshard.capture.nnx_objects import FlatObjects, Structure, rebuild
+from autoshard.capture.nnx_objects import FlatObjects, Structure
 from autoshard.capture.outline import Outline, is_python_value, separate
 from autoshard.capture.scopes import SiblingsMayNeedToMatch, module_scopes, remove_tags
 from autoshard.capture.tracing import trace_on
 from autoshard.capture.unit_axes import with_axes_bound
+from autoshard.compat import nnx_graphs
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Value
 from autoshard.ir.leaves import Leaf, Role
@@ -31,6 +31,7 @@ from autoshard.ir.placement import Constraint, Placement
 from autoshard.strategies import UserPlacement
 
 LARGE_CONSTANT_BYTES = 16 * 1024
+"""A guess at the size from which an array that the step closes over is worth placing."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,13 @@ class Result:
     """
 
     outline: Outline
-    contents: Any
-    graphdef: Any
+    contents: jax.tree_util.PyTreeDef
+    graphdef: nnx.GraphDef
     keeps_structure: bool
     leaves: list[Leaf]
 
     def deliver(self, outputs: Sequence[Any], arguments: Arguments, is_tracing: bool) -> Any:
+        """Updates the NNX objects among `arguments`, and returns the step's result."""
         plain, values = self.contents.unflatten(outputs)
         flat = arguments.flat_objects
         slots = list(zip(flat.slots, flat.is_variable, values, strict=False))
@@ -57,13 +59,11 @@ class Result:
             is_variable or old is new for old, is_variable, new in slots
         )
         if is_tracing or not in_place:
-            returned = rebuild(self.graphdef, values, arguments.objects)
+            returned = nnx_graphs.update(self.graphdef, values, arguments.objects)
             return self.outline.fill(plain, returned)
         for slot, is_variable, value in slots:
             if is_variable:
-                object.__setattr__(
-                    slot, "_raw_value", value
-                )  # The setter's checks cost more than the call.
+                nnx_graphs.set_value(slot, value)
         return self.outline.fill(plain, ())
 
 
@@ -131,7 +131,14 @@ def capture(
     keeps_losses: bool = False,
     pmap_axes: tuple[str, ...] = (),
 ) -> Captured:
-    """Traces `function` on stand-ins for `arguments`, which it leaves untouched."""
+    """Traces `function` on stand-ins for `arguments`, which it leaves untouched.
+
+    Args:
+        module_outputs: Patterns of modules, each with the placement of their results.
+        lift_bytes: A closed-over array of this size or more becomes an input.
+        keeps_losses: Whether to keep a loss that the step differentiates but doesn't return.
+        pmap_axes: Names to bind with size 1.
+    """
     arguments.outline.check_statics("An argument")
     leaves, object_leaves = describe_inputs(arguments, parameters)
     template, statics = Template.of(arguments), dict(arguments.statics)
@@ -139,8 +146,8 @@ def capture(
     linen_classes: dict[str, type] = {}
 
     def trace_flat(*tracers: Any) -> list[Any]:
-        created = graphlib.IndexMap()
-        dynamic, kwargs, objects = template.fill(tracers, index_ref=created)
+        (dynamic, kwargs), objects = template.fill(tracers)
+        before = nnx_graphs.number_nodes(objects)
         args = [statics.get(position, arg) for position, arg in enumerate(dynamic)]
         kwargs |= {name: value for name, value in statics.items() if isinstance(name, str)}
         passed = list(zip(object_leaves, objects, strict=True))
@@ -151,13 +158,11 @@ def capture(
         outline, plain, returned = separate(result, is_setting=is_python_value)
         outline.check_statics("The step's result")
         remove_tags((objects, tuple(returned)))
-        mark_as_data((objects, tuple(returned)))
-        after = FlatObjects.of(
-            objects, returned, ref_outer_index=graphlib.RefMap.from_indexmap(created)
-        )
+        nnx_graphs.mark_as_data((objects, tuple(returned)))
+        after = FlatObjects.of(objects, returned, before)
         outputs, contents = jax.tree.flatten((plain, after.values()))
         final = after.structure.graphdef
-        keeps_structure = after.structure == Structure(template.graphdef.with_same_outer_index())
+        keeps_structure = after.structure == Structure(nnx_graphs.left_unchanged(template.graphdef))
         described = describe_outputs(result, outline, after, passed)
         results.append(Result(outline, contents, final, keeps_structure, described))
         return outputs

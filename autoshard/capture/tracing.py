@@ -9,8 +9,9 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from autoshard.capture import compat, cudnn
+from autoshard import compat
 from autoshard.capture.arguments import ArrayType
+from autoshard.compat import cudnn
 from autoshard.errors import ShardingError
 from autoshard.ir.origin import is_users_file
 from autoshard.mesh import with_auto_axes

@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import Jaxpr, Literal
 from jax.sharding import PartitionSpec
 
-from autoshard.capture import compat
+from autoshard import compat
 from autoshard.ir.origin import Phase
 from autoshard.ir.placement import Constraint, Placement
 
@@ -23,7 +23,7 @@ def _named_dims(spec: PartitionSpec, rank: int) -> Placement:
 
 
 @functools.lru_cache(maxsize=256)
-def _untyped_combiner(jaxpr: Any) -> Any:
+def _untyped_combiner(jaxpr: Any) -> Jaxpr:
     """A scatter's or reduction's function of scalars, traced under no mesh.
 
     It would otherwise be lowered with constraints on the whole mesh, which a stage lacks.
@@ -51,14 +51,15 @@ def _untyped_combiner(jaxpr: Any) -> Any:
         return compat.opened(jax.make_jaxpr(combine)(*scalars))[0]
 
 
+def _is_scalar(aval: Any) -> bool:
+    return type(aval) is jax.core.ShapedArray and not aval.shape
+
+
 def take_from(params: dict[str, Any]) -> tuple[dict[str, Any], PartitionSpec | None]:
     """An equation's parameters without its result's sharding, and that if it names an axis."""
     for name in _COMBINERS.intersection(params):
         jaxpr = params[name]
-        avals: list[Any] = (
-            [var.aval for var in jaxpr.invars] if isinstance(jaxpr, Jaxpr) else [None]
-        )
-        if all(type(aval) is jax.core.ShapedArray and not aval.shape for aval in avals):
+        if isinstance(jaxpr, Jaxpr) and all(_is_scalar(var.aval) for var in jaxpr.invars):
             params = {**params, name: _untyped_combiner(jaxpr)}
     for name in ("out_sharding", "sharding"):
         if isinstance(sharding := params.get(name), jax.NamedSharding):
@@ -71,7 +72,7 @@ def of_result(spec: PartitionSpec, rank: int) -> Constraint:
 
 
 def of_reshard(equation: Any, phase: Phase) -> Constraint | None:
-    """Axes that the user's `reshard` takes off an array count as replicated."""
+    """The constraint of a `jax.sharding.reshard`. Axes that it takes off count as replicated."""
     before, after = equation.invars[0].aval, equation.outvars[0].aval
     had, has = (_named_dims(aval.sharding.spec, aval.ndim) for aval in (before, after))
     dropped = set(had.axes) - set(has.axes) if phase is not Phase.BACKWARD else set()

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from autoshard import compat
 from autoshard.ir.collectives import OWN_COLLECTIVES
 from autoshard.ir.origin import Origin, Phase
 
@@ -46,8 +47,7 @@ def on_one_device(name: str, params: Mapping[str, Any]) -> Callable[..., Any]:
 
 def warning(name: str, origin: Origin) -> str | None:
     """A note for the plan, unless the collective gave the same on any number of devices."""
-    codes = origin.traceback.raw_frames()[0] if origin.traceback else ()
-    is_mean = any(code is jax.lax.pmean.__code__ for code in codes)
+    is_mean = compat.was_called(jax.lax.pmean, origin.traceback)
     if name not in _COUNTING or is_mean or origin.phase is Phase.BACKWARD:
         return None
     return (

@@ -53,7 +53,7 @@ class CompiledMemory:
 
 
 def _bytes_needed(compiled: jax.stages.Compiled) -> int:
-    """A donated buffer is both an argument and an output, and counts once."""
+    """A program's memory. A donated buffer is an argument and an output, and counts once."""
     stats: Any = compiled.memory_analysis()
     held = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
     return held + stats.temp_size_in_bytes

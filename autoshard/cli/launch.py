@@ -10,14 +10,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from autoshard.cli.terminal import show
 from autoshard.errors import ShardingError
 from autoshard.mesh import MAX_SIMULATED_DEVICES
-from autoshard.runtime.cluster import LOOPBACK
+from autoshard.multihost.cluster import LOOPBACK
+from autoshard.report.console import show
 
 MAX_PROCESSES = 64
 # How long the others have to report errors of their own, once one process has failed.
@@ -57,7 +57,7 @@ def add_parser(subcommands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    command = [sys.executable, "-P", str(WORKER), *["-m"] * arguments.module, arguments.script]
+    target = ["-m", arguments.script] if arguments.module else [arguments.script]
     address = f"{LOOPBACK}:{_free_port()}"
     events: Events = queue.SimpleQueue()
     workers: list[subprocess.Popen[bytes]] = []
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     with _signals_as_events(events), _process_group() as group:
         for index in range(arguments.processes):
             worker = subprocess.Popen(
-                [*command, *arguments.arguments],
+                [sys.executable, "-P", str(WORKER), *target, *arguments.arguments],
                 env=_environment(index, address, arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -151,13 +151,14 @@ def _signals_as_events(events: Events) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _in_thread(function: Any, *arguments: Any) -> threading.Thread:
+def _in_thread(function: Callable[..., None], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=function, args=arguments, daemon=True)
     thread.start()
     return thread
 
 
 def _relay(index: int, source: IO[bytes], target: IO[bytes], events: Events) -> None:
+    """Copies a process's output, with its index before each line."""
     with source:
         try:
             for line in source:

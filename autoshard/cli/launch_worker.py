@@ -33,10 +33,8 @@ def _run() -> None:
 if __name__ == "__main__":
     try:
         _run()
-    except SystemExit as request:
-        if request.code not in (None, 0):
-            _leave_soon(request.code if isinstance(request.code, int) else 1)
-        raise
-    except BaseException:
-        _leave_soon(1)
+    except BaseException as error:
+        code = error.code if isinstance(error, SystemExit) else 1
+        if code not in (None, 0):
+            _leave_soon(code if isinstance(code, int) else 1)
         raise

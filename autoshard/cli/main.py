@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from autoshard.cli import launch, plan, train
-from autoshard.cli.terminal import show
 from autoshard.errors import ShardingError
+from autoshard.report.console import show
 
 # Each has `add_parser(subcommands)`, which sets `run` to a function of the parsed arguments.
 # That returns the exit status, or None for success.

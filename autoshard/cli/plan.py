@@ -9,11 +9,11 @@ from typing import Any
 
 from autoshard.cli import search
 from autoshard.cli.compiled_memory import compile_for_memory
-from autoshard.cli.job import outline_job
-from autoshard.cli.terminal import show
 from autoshard.config import load_config
 from autoshard.errors import NothingFitsError, ShardingError
+from autoshard.report.console import show
 from autoshard.report.plan import Plan
+from autoshard.trainer.job import outline_job
 
 DOES_NOT_FIT = 3  # 1 is for bad input, and 2 for a bad command line.
 
@@ -76,11 +76,12 @@ def _show_plan(arguments: argparse.Namespace) -> int:
         if arguments.explain is not None:
             explanation = str(plan.explain(arguments.explain))
             report(f"\n{explanation}", explanation=explanation)
-        refusals = ["the estimate"] * (plan.fits is False)
+        refusals = [] if plan.fits else ["the estimate"]
         if arguments.compile:
             compiled = compile_for_memory(plan)
             report(f"\n{compiled.describe(plan)}", compiled=compiled.to_dict())
-            refusals += ["the compiler"] * (not compiled.fits)
+            if not compiled.fits:
+                refusals.append("the compiler")
     if arguments.json:
         print(json.dumps(document, indent=2, allow_nan=False), flush=True)
     if not refusals:

@@ -1,18 +1,19 @@
 """`autoshard plan CONFIG --search`: ranks layouts for a config's job, and writes out the best."""
 
 import argparse
-import dataclasses
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autoshard.cli.job import outline_job, train_step
+from autoshard.api import search
 from autoshard.config import Config
 from autoshard.config.writing import revised_config
 from autoshard.errors import ShardingError
-from autoshard.planner.auto.choice import as_code, first_of
-from autoshard.planner.auto.strategy import Auto
 from autoshard.report.ranking import Ranking
-from autoshard.searching import Candidate, search
+from autoshard.search.choice import first_of
+from autoshard.search.meshes import Candidate
+from autoshard.strategies import Auto, as_code
+from autoshard.trainer.job import outline_job, train_step
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def check_options(arguments: argparse.Namespace, config: Config) -> None:
-    """Before the search, which may take a minute."""
+    """Refuses bad options before the search, which may take a minute."""
     file = arguments.write
     if not arguments.search and (file or arguments.memory_limit is not None):
         raise ShardingError("--write and --memory-limit are options of --search. Add it.")
@@ -50,7 +51,7 @@ def check_options(arguments: argparse.Namespace, config: Config) -> None:
 
 
 def auto_of(config: Config) -> Auto:
-    """The config's own, or one with the defaults."""
+    """The config's `Auto`, or one with the defaults."""
     return first_of(Auto, config.strategies) or Auto()
 
 
@@ -71,12 +72,13 @@ def search_config(
     best = ranking[0]
     if arguments.write:
         _write(arguments.write, revised_config(config.path, best.mesh, best.strategies))
-    layout = {"mesh_shape": dict(best.mesh.shape), "strategies": best.strategies}
-    return dataclasses.replace(config, lowering="shard_map", **layout), ranking  # type: ignore[arg-type]
+    shape = dict(best.mesh.shape)
+    found = replace(config, mesh_shape=shape, strategies=best.strategies, lowering="shard_map")
+    return found, ranking
 
 
 def as_records(ranking: Ranking[Candidate]) -> list[dict[str, Any]]:
-    """For --json."""
+    """The candidates as --json prints them."""
     return [
         {
             "mesh": dict(candidate.mesh.shape),

@@ -40,6 +40,8 @@ def convert(entry: Entry, kind: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return entry.plain()
+    if origin is Annotated and callable(arguments[1]):  # It lists the choices.
+        return convert(entry, Literal[arguments[1]()])
     if origin is Annotated:
         value = convert(entry, arguments[0])
         for condition in arguments[1:]:

@@ -8,8 +8,8 @@ from autoshard.config.convert import SCALARS, Must, Scalar
 from autoshard.config.document import Entry
 from autoshard.config.settings import Count, Positive
 from autoshard.errors import ShardingError
-from autoshard.planner.hardware import Hardware
-from autoshard.planner.sizes import parse_bytes
+from autoshard.hardware.chips import Hardware
+from autoshard.hardware.sizes import parse_bytes
 
 Bytes = NewType("Bytes", int)
 Bandwidth = NewType("Bandwidth", int)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
 from autoshard import mesh as meshes
 from autoshard.config.checkpointing import CheckpointSettings
@@ -19,33 +19,9 @@ from autoshard.config.document import Entry, read_document
 from autoshard.config.hardware import HardwareSettings
 from autoshard.config.settings import DataSettings, ModelSettings, TrainingSettings
 from autoshard.errors import ShardingError, did_you_mean
-from autoshard.planner.auto.strategy import Auto
-from autoshard.planner.virtual import virtual_devices
-from autoshard.strategies import (
-    FSDP,
-    AxisStrategy,
-    ContextParallel,
-    DataParallel,
-    ExpertParallel,
-    Microbatch,
-    Pipeline,
-    Place,
-    Strategy,
-    TensorParallel,
-)
-
-# A class listed here can be named in a config, with its fields as keys.
-STRATEGIES: tuple[type[Strategy], ...] = (
-    DataParallel,
-    FSDP,
-    TensorParallel,
-    ContextParallel,
-    ExpertParallel,
-    Place,
-    Microbatch,
-    Pipeline,
-    Auto,
-)
+from autoshard.hardware.virtual import virtual_devices
+from autoshard.passes.handlers import HANDLERS, handler_for
+from autoshard.strategies import Auto, Strategy
 
 AxisSize = Annotated[
     int, Must("be 1 or more, or -1 for the remaining devices", lambda n: n >= 1 or n == -1)
@@ -166,7 +142,7 @@ def _read_hardware(entry: Entry, mesh_shape: Mapping[str, int]) -> HardwareSetti
 def _read_strategies(entry: Entry, mesh_shape: Mapping[str, int]) -> Iterator[Strategy]:
     if entry.is_null:
         return
-    classes = {kind.__name__: kind for kind in STRATEGIES}
+    classes = {kind.__name__: kind for kind in HANDLERS}
     for item in entry.elements() if entry.is_list else [entry]:
         if item.is_scalar and item.text.casefold() == "auto":  # It alone needs no settings.
             yield Auto()
@@ -175,7 +151,7 @@ def _read_strategies(entry: Entry, mesh_shape: Mapping[str, int]) -> Iterator[St
             raise item.mismatch("a strategy with its settings, as in `- DataParallel: dp`")
         for name, settings in item.members().items():
             strategy = _read_fields(settings, classes[choose(settings, name, classes, "strategy")])
-            for axis in _axes_named_by(strategy):
+            for axis in handler_for(strategy).axes:
                 if axis not in mesh_shape:
                     raise settings.error(
                         f"unknown mesh axis {axis!r}.{did_you_mean(axis, mesh_shape)} Use one of "
@@ -189,12 +165,3 @@ def _read_fields(settings: Entry, kind: type) -> Any:
     if settings.is_scalar or settings.is_list:  # `DataParallel: dp` gives just the first field.
         return build(settings, kind, {names[0]: settings})
     return build(settings, kind, named_members(settings, names))
-
-
-def _axes_named_by(strategy: Strategy) -> list[Any]:
-    if isinstance(strategy, Place):
-        placements = [*strategy.placements.values(), *(strategy.outputs or {}).values()]
-        return jax.tree.leaves(
-            [tuple(each) if isinstance(each, PartitionSpec) else list(each) for each in placements]
-        )
-    return list(strategy.axes) if isinstance(strategy, AxisStrategy) else []

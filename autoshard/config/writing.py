@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 from jax.sharding import Mesh
@@ -11,16 +10,16 @@ from jax.sharding import Mesh
 from autoshard.config.convert import field_names
 from autoshard.config.document import read_document
 from autoshard.config.hardware import HardwareSettings
+from autoshard.hardware.chips import CHIPS, Hardware
 from autoshard.mesh import is_virtual
-from autoshard.planner.auto.choice import changed_fields
-from autoshard.planner.hardware import CHIPS, Hardware
-from autoshard.strategies import Strategy
+from autoshard.strategies import Strategy, changed_fields
 
 _REPLACED = "mesh", "strategies", "lowering"
 
 
-def _hardware(chip: Hardware, count: int) -> dict[str, Any]:
-    known = dataclasses.asdict(CHIPS[chip.name]) if chip.name in CHIPS else {}
+def _hardware(chip: Hardware, count: int) -> dict[str, object]:
+    """A config's `hardware`: the chip's name, and the figures that the name does not imply."""
+    known = dataclasses.asdict(CHIPS[chip.name].hardware) if chip.name in CHIPS else {}
     figures = {
         "memory" if name == "memory_bytes" else name: figure
         for name, figure in dataclasses.asdict(chip).items()
@@ -30,24 +29,27 @@ def _hardware(chip: Hardware, count: int) -> dict[str, Any]:
     return {"chip": chip.name, "count": count, **settable}
 
 
-def _layout(mesh: Mesh, strategies: Sequence[Strategy]) -> dict[str, Any]:
+def _layout(mesh: Mesh, strategies: Sequence[Strategy]) -> dict[str, object]:
     listed = [{type(strategy).__name__: changed_fields(strategy)} for strategy in strategies]
     return {"mesh": dict(mesh.shape), "strategies": listed}
 
 
-def _dump(document: dict[str, Any]) -> str:
+def _dump(document: dict[str, object]) -> str:
     return yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=100)
 
 
 def new_config(mesh: Mesh, strategies: Sequence[Strategy]) -> str:
-    """It names the hardware too if the mesh's devices are virtual."""
+    """The text of a config for this layout, with the hardware if the devices are virtual."""
     device = mesh.devices.flat[0]
     hardware = {"hardware": _hardware(device.hardware, device.count)} if is_virtual(device) else {}
     return _dump(hardware | _layout(mesh, strategies))
 
 
 def revised_config(original: Path, mesh: Mesh, strategies: Sequence[Strategy]) -> str:
-    """The other settings stay as they were typed. Comments go, as they may describe the layout."""
+    """The text of `original` with this layout in place of its own.
+
+    The other settings stay as they were typed. Comments go, as they may describe the old layout.
+    """
     kept = [
         (yaml.ScalarNode("tag:yaml.org,2002:str", key), entry.node)
         for key, entry in read_document(original).members().items()

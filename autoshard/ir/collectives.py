@@ -7,7 +7,10 @@ from autoshard.ir.graph import Op
 
 
 class Move(enum.StrEnum):
-    """Operation names in a per-device program. Each has the parameter `axes`."""
+    """Operation names in a per-device program. Each has the parameter `axes`.
+
+    One may take several operands, and then gives a result for each.
+    """
 
     ALL_GATHER = "all-gather"
     REDUCE_SCATTER = "reduce-scatter"
@@ -19,6 +22,7 @@ class Move(enum.StrEnum):
 
 
 COLLECTIVES = frozenset(Move) - {Move.KEEP_SHARD, Move.KEEP_ON_FIRST}
+SUMS = (Move.ALL_REDUCE, Move.REDUCE_SCATTER)
 OWN_COLLECTIVES = {
     "all_gather": Move.ALL_GATHER,
     "all_gather_invariant": Move.ALL_GATHER,

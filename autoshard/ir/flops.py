@@ -3,16 +3,18 @@
 import math
 
 from autoshard.ir.graph import Op
+from autoshard.ir.operations import VIEWS
 
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
-VIEWS = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"})
-"""Operations that XLA folds into their users, at no cost."""
 ATTENTION = {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 5}
 """cuDNN's fused kernels, with the number of products in each."""
 
 
 def _attention_flops(op: Op) -> int:
-    """A kernel skips the blocks of scores that its mask rules out."""
+    """The products' FLOPs in a fused attention kernel.
+
+    A kernel skips the blocks of scores that its mask rules out.
+    """
     queries, keys = op.inputs[:2]
     seen = keys.shape[2 if op.params["layout"] else 1]
     if "CAUSAL" in op.params["mask_type"].name:

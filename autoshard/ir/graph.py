@@ -1,16 +1,18 @@
-"""Programs in SSA form. Values and operations compare by identity and are never mutated."""
+"""Programs in SSA form. Values and operations compare by identity, and passes make new ones."""
 
+import dataclasses
+import enum
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from jax import memory
+from jax.extend.core import JaxprEqn, Primitive
 
-from autoshard.ir.origin import Origin
-
-Shape = tuple[int, ...]
+from autoshard.ir.origin import Origin, Phase
+from autoshard.ir.placement import Placement, Shape
 
 
 @dataclass(eq=False, slots=True)
@@ -18,12 +20,99 @@ class Value:
     """An array. With `literal` set it is that scalar, and no operation defines it."""
 
     shape: Shape
-    dtype: Any
-    literal: Any = None
+    dtype: np.dtype
+    literal: np.ndarray | None = None
+    memory_space: enum.Enum = memory.Space.Device
+
+    @classmethod
+    def scalar(cls, number: float, dtype: np.dtype) -> "Value":
+        return cls((), dtype, np.asarray(number).astype(dtype))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def like(self, shape: Shape | None = None) -> "Value":
+        """A new value of the same type and memory space, and by default of the same shape."""
+        return Value(self.shape if shape is None else shape, self.dtype, None, self.memory_space)
+
+
+class OwnRow(NamedTuple):
+    """Says of an index that at position `i` of dimension `dim` it equals `i // repeats`."""
+
+    dim: int
+    repeats: int = 1
+
+
+class ShardOf(NamedTuple):
+    """An operation at global shapes, and the placements that one device runs it under."""
+
+    op: "Op"
+    operands: tuple[Placement, ...]
+    results: tuple[Placement, ...]
+
+
+class Change(NamedTuple):
+    """One hop of `value`, from `producer`, on its way to an `operand` of `user`.
+
+    An input has no producer, and a result of the step no user.
+    """
+
+    value: Value
+    producer: "Op | None"
+    user: "Op | None"
+    operand: int
+    before: Placement
+    after: Placement
+
+
+class Cargo(enum.Enum):
+    """What one of FSDP's collectives carries."""
+
+    WEIGHTS = enum.auto()
+    WEIGHTS_FOR_BACKWARD = enum.auto()
+    GRADIENTS = enum.auto()
+    UPDATES = enum.auto()
+
+
+class Bucket(NamedTuple):
+    """Leaves of one FSDP unit that travel in one collective."""
+
+    unit: str
+    cargo: Cargo
+    leaves: int = 1
+
+
+class Attributes(NamedTuple):
+    """What the compiler knows of an operation, beside the parameters of its primitive.
+
+    Attributes:
+        own_rows: Of a gather or scatter, what is known of each component of its indices.
+        draws_whole_stream: Of a random operation traced with jax_threefry_partitionable off.
+        of_remat: Of the barrier that keeps a recomputation apart from the forward pass.
+        is_chunk: Of a scan over one chunk's layers, or the slice that cuts them off a stage's.
+        runs_once: Of control flow that micro-batches must not split.
+        is_rerun: Of such control flow that computes again what its effects need.
+        may_wait: Of per-example control flow that is left to wait for a sum over the batch.
+        shard_of: Of a per-device operation that is lowered by its rule's `local` function.
+        change: Of a collective that the partitioner wrote.
+        bucket: Of a collective that FSDP's scheduling wrote.
+    """
+
+    own_rows: tuple[OwnRow | None, ...] | None = None
+    draws_whole_stream: bool = False
+    of_remat: bool = False
+    is_chunk: bool = False
+    runs_once: bool = False
+    is_rerun: bool = False
+    may_wait: bool = False
+    shard_of: ShardOf | None = None
+    change: Change | None = None
+    bucket: Bucket | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -34,9 +123,7 @@ class Op:
         primitive: What to bind with `params`; None for operations that autoshard defines.
         regions: Bodies of control flow. They see only their own inputs.
         effectful: Whether it must run even if nothing reads its outputs.
-        facts: What analysis has learnt about the operands, for the operation's rule.
-        run: In a per-device program, a function of the local operands that stands in for
-            binding the primitive.
+        equation: Its trace, if it must be bound under the settings that it was traced with.
     """
 
     name: str
@@ -44,11 +131,25 @@ class Op:
     outputs: tuple[Value, ...]
     params: Mapping[str, Any] = field(default_factory=dict)
     origin: Origin = Origin()  # noqa: RUF009 (it is frozen)
-    primitive: Any = None
+    primitive: Primitive | None = None
     regions: tuple["Graph", ...] = ()
     effectful: bool = False
-    facts: Hashable = None
-    run: Callable[..., Any] | None = None
+    attributes: Attributes = Attributes()  # noqa: RUF009 (it is a tuple)
+    equation: JaxprEqn | None = None
+
+    @property
+    def phase(self) -> Phase:
+        return self.origin.phase
+
+    @property
+    def region_operands(self) -> tuple[Value, ...]:
+        """The operands that its regions take, whole or a slice at a time."""
+        return self.inputs[1:] if self.name == "cond" else self.inputs
+
+    def inner_ops(self) -> Iterator["Op"]:
+        """The operations in its regions, at any depth."""
+        for region in self.regions:
+            yield from region.walk()
 
     def rewired(
         self,
@@ -66,9 +167,19 @@ class Op:
             self.primitive,
             self.regions if regions is None else regions,
             self.effectful,
-            self.facts,
-            self.run,
+            self.attributes,
+            self.equation,
         )
+
+    def map_regions(self, rewrite: Callable[["Graph"], "Graph"]) -> "Op":
+        """The same operation with each of its regions rewritten."""
+        if not self.regions:
+            return self
+        return self.rewired(self.inputs, regions=tuple(map(rewrite, self.regions)))
+
+    def marked(self, **attributes: Any) -> "Op":
+        """The same operation with these attributes set."""
+        return dataclasses.replace(self, attributes=self.attributes._replace(**attributes))
 
 
 @dataclass(eq=False, slots=True)
@@ -86,84 +197,10 @@ class Graph:
             for region in op.regions:
                 yield from region.walk()
 
-
-def without_dead_ops(graph: Graph) -> Graph:
-    """Drops the operations that lead to no output and no effect."""
-    live = set(graph.outputs)
-    kept = []
-    for op in reversed(graph.ops):
-        if op.effectful or not live.isdisjoint(op.outputs):
-            live.update(op.inputs)
-            kept.append(op)
-    return Graph(graph.inputs, tuple(reversed(kept)), graph.outputs)
+    def with_ops(self, ops: Iterable[Op]) -> "Graph":
+        """The same inputs and outputs around other operations."""
+        return Graph(self.inputs, tuple(ops), self.outputs)
 
 
-def cast(value: Value, dtype: Any, origin: Origin) -> Op:
-    """A conversion that a pass adds."""
-    result = Value(value.shape, dtype)
-    return Op(
-        "convert_element_type", (value,), (result,), origin=origin, run=lambda x: x.astype(dtype)
-    )
-
-
-def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
-    """Makes every use of a key a use of its replacement."""
-
-    def replaced(values: tuple[Value, ...]) -> tuple[Value, ...]:
-        return tuple([replacements.get(value, value) for value in values])
-
-    ops = tuple(op.rewired(replaced(op.inputs)) for op in graph.ops)
-    return Graph(graph.inputs, ops, replaced(graph.outputs))
-
-
-def copied(graph: Graph) -> Graph:
-    """With values of its own, since placements are recorded by value."""
-    new: dict[Value, Value] = {}
-
-    def fresh(values: Sequence[Value]) -> tuple[Value, ...]:
-        return tuple(
-            v if v.literal is not None else new.setdefault(v, Value(v.shape, v.dtype))
-            for v in values
-        )
-
-    ops = (
-        op.rewired(fresh(op.inputs), fresh(op.outputs), tuple(map(copied, op.regions)))
-        for op in graph.ops
-    )
-    return Graph(fresh(graph.inputs), tuple(ops), fresh(graph.outputs))
-
-
-def work_key(op: Op) -> Hashable | None:
-    """Equal for operations that give equal results. None for one that must not be merged."""
-    if op.effectful or op.regions or not op.outputs:
-        return None
-    inputs = tuple([v if v.literal is None else (v.dtype, v.literal.tobytes()) for v in op.inputs])
-    params = tuple([item for item in op.params.items() if item[1] is not None])
-    if op.name == "constant" and isinstance(op.params["array"], np.ndarray):
-        params = (("array", op.params["array"].tobytes()),)
-    key = op.name, inputs, params, op.facts, tuple([(v.shape, v.dtype) for v in op.outputs])
-    try:
-        hash(key)
-    except TypeError:
-        return None
-    return key
-
-
-def in_running_order(graph: Graph) -> Graph:
-    """Puts off each operation that stands before one of its operands, by no more than needed."""
-    missing = {value for op in graph.ops for value in op.outputs}
-    waiting: dict[Value, list[Op]] = defaultdict(list)
-    ordered = []
-    for next_op in graph.ops:
-        pending = [next_op]
-        while pending:
-            op = pending.pop()
-            if (operand := next((v for v in op.inputs if v in missing), None)) is not None:
-                waiting[operand].append(op)
-                continue
-            ordered.append(op)
-            missing.difference_update(op.outputs)
-            pending += reversed([user for value in op.outputs for user in waiting.pop(value, ())])
-    if waiting:
-        raise AssertionError("operations depend on each other in a cycle")
-    return Graph(graph.inputs, tuple(ordered), graph.outputs)
+Use = tuple[Op | Graph, int]
+"""An operand of an operation, or an output of a graph."""

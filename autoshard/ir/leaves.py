@@ -92,7 +92,10 @@ def select(pattern: str, search: Callable[[Reading], list[T]]) -> list[T]:
 
 
 def covered_leaves(pattern: str, leaves: dict[int, Leaf]) -> list[int]:
-    """A pattern that starts with an argument's name looks there; any other, in every model."""
+    """The leaves that a pattern names, or names something above.
+
+    A pattern that starts with an argument's name looks there; any other, in every model.
+    """
     argument = pattern.partition(".")[0]
 
     def search(read: Reading) -> list[int]:

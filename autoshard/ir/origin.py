@@ -5,11 +5,14 @@ import functools
 import importlib.util
 import os
 import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from autoshard import compat
+
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-_REFERENCE_MODELS = os.path.join(_OWN_FOLDER, "cli", "")
+_REFERENCE_MODELS = os.path.join(_OWN_FOLDER, "trainer", "")
 
 
 class Phase(enum.Enum):
@@ -68,10 +71,19 @@ class Origin:
         return self.caller.source if self.caller else "unknown:0"
 
     @property
+    def scopes(self) -> list[str]:
+        """The names in its own name stack, outermost first."""
+        return [name for name, _ in compat.scope_names(self.name_stack)] if self.name_stack else []
+
+    def and_callers(self) -> Iterator["Origin"]:
+        yield self
+        if self.caller:
+            yield from self.caller.and_callers()
+
+    @property
     def derivatives(self) -> list[str]:
         """Each "jvp" and "transpose" that it is under, outermost first."""
-        scopes = self.name_stack.stack if self.name_stack else ()
-        own = [scope.name for scope in scopes if scope.name in ("jvp", "transpose")]
+        own = [name for name in self.scopes if name in ("jvp", "transpose")]
         if self.is_backward_remat and own[-2:] == ["jvp", "jvp"]:
             own.pop()
         return [*self.caller.derivatives, *own] if self.caller else own

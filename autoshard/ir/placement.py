@@ -8,14 +8,24 @@ from typing import NamedTuple
 from jax.sharding import PartitionSpec
 
 from autoshard.errors import ShardingError, did_you_mean
-from autoshard.ir.graph import Shape
 
+Shape = tuple[int, ...]
 Axes = tuple[str, ...]
 AxisSizes = Mapping[str, int]
 
 
 def group_size(axes: Iterable[str], sizes: AxisSizes) -> int:
     return math.prod(sizes[axis] for axis in axes)
+
+
+def divides(length: int, parts: int) -> bool:
+    """Whether a dimension of this length may be split into so many parts. All passes ask here."""
+    return length % parts == 0
+
+
+def padded(length: int, parts: int) -> int:
+    """The least length from `length` on that may be split into so many parts."""
+    return -(-length // parts) * parts
 
 
 class Placement(NamedTuple):
@@ -45,6 +55,15 @@ class Placement(NamedTuple):
             length // group_size(axes, sizes) if axes else length
             for length, axes in zip(shape, self.dims, strict=True)
         )
+
+    def fits(self, shape: Shape, sizes: AxisSizes) -> bool:
+        """Whether an array of this shape can lie so."""
+        pairs = zip(shape, self.dims, strict=True)
+        return all(divides(length, group_size(axes, sizes)) for length, axes in pairs)
+
+    def without(self, axis: str) -> "Placement":
+        dims = tuple(tuple(other for other in axes if other != axis) for axes in self.dims)
+        return self._replace(dims=dims, partial=tuple(a for a in self.partial if a != axis))
 
     def with_dim(self, dim: int, axes: Axes) -> "Placement":
         return self._replace(dims=(*self.dims[:dim], axes, *self.dims[dim + 1 :]))
@@ -95,6 +114,10 @@ class Constraint:
             dims, closed=frozenset(d for d, free in enumerate(is_open) if not free), label=label
         )
 
+    @property
+    def axes(self) -> Axes:
+        return Placement(self.dims).axes
+
     def without(self, axes: Collection[str]) -> "Constraint":
         """As if it had never named `axes`. The dimensions that they split are left open."""
         dims = tuple(tuple(axis for axis in held if axis not in axes) for held in self.dims)
@@ -116,7 +139,7 @@ class Constraint:
 
     def checked(self, what: str, shape: Shape, sizes: AxisSizes) -> "Constraint":
         """Itself without axes of one device, or an error if `what` cannot be placed so."""
-        named = Placement(self.dims).axes
+        named = self.axes
         check_axes([*named, *self.replicated], sizes, self.label)
         if len(self.dims) != len(shape):
             raise ShardingError(
@@ -129,11 +152,11 @@ class Constraint:
                 "can split only one dimension."
             )
         for dim, (length, axes) in enumerate(zip(shape, self.dims, strict=True)):
-            if length % (parts := group_size(axes, sizes)):
+            if not divides(length, parts := group_size(axes, sizes)):
                 raise ShardingError(
                     f"Dimension {dim} of {what} has size {length} (shape {shape}), which does not "
                     f"divide by the {parts} devices of axis {' x '.join(map(repr, axes))}, as "
-                    f"{self.label} requires. Pad it to {-(-length // parts) * parts}, split "
+                    f"{self.label} requires. Pad it to {padded(length, parts)}, split "
                     f"another dimension, or give the axis a size that divides {length}."
                 )
         dims = tuple(tuple(axis for axis in axes if sizes[axis] > 1) for axes in self.dims)

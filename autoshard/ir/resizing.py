@@ -43,4 +43,4 @@ def shortened(value: Value, dim: int, count: int) -> Value:
     """One of `count` equal parts of `value`."""
     shape = list(value.shape)
     shape[dim] //= count
-    return Value(tuple(shape), value.dtype)
+    return value.like(tuple(shape))

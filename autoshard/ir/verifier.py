@@ -4,10 +4,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
 
 from autoshard.ir.collectives import OWN_COLLECTIVES, Move, named_axes
-from autoshard.ir.graph import Graph, Op, Shape, Value
-from autoshard.ir.placement import AxisSizes, group_size
+from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.operations import Intrinsic
+from autoshard.ir.placement import AxisSizes, Placement, Shape, divides, group_size
 from autoshard.ir.printer import format_type
 
 Type = tuple[Shape, Any]
@@ -32,17 +34,43 @@ def _expect(what: str, found: Sequence[Type], expected: Sequence[Type]) -> None:
         raise InvalidProgram(f"{what} are ({has}), but must be ({needs})")
 
 
-def _moved_type(op: Op, sizes: AxisSizes) -> Type:
-    (operand,), params = op.inputs, op.params
-    shape, devices = list(operand.shape), group_size(params["axes"], sizes)
+def _moved_type(op: Op, operand: Value, sizes: AxisSizes) -> Type:
+    shape, devices = list(operand.shape), group_size(op.params["axes"], sizes)
     if op.name in (Move.ALL_GATHER, Move.ALL_TO_ALL):
-        shape[params["dim"]] *= devices
+        shape[op.params["dim"]] *= devices
     if op.name in (Move.REDUCE_SCATTER, Move.KEEP_SHARD, Move.ALL_TO_ALL):
-        dim = params["to_dim" if op.name == Move.ALL_TO_ALL else "dim"]
-        if shape[dim] % devices:
+        dim = op.params["to_dim" if op.name == Move.ALL_TO_ALL else "dim"]
+        if not divides(shape[dim], devices):
             raise InvalidProgram(f"{devices} devices cannot share {format_type(operand)}")
         shape[dim] //= devices
     return tuple(shape), operand.dtype
+
+
+def check_shards(
+    shards: Sequence[Value], wholes: Sequence[Value], lying: Sequence[Placement], sizes: AxisSizes
+) -> None:
+    """Each of `shards` is one device's part of a whole array."""
+    pairs = zip(wholes, lying, strict=True)
+    _expect(
+        "its shards", _types(shards), [(p.local_shape(v.shape, sizes), v.dtype) for v, p in pairs]
+    )
+
+
+def _check_intrinsic(op: Op) -> None:
+    operands, results = _types(op.inputs), _types(op.outputs)
+    if op.name in (Intrinsic.PACK, Intrinsic.UNPACK):
+        parts, (buffer,) = op.inputs, op.outputs[:1]
+        if op.name == Intrinsic.UNPACK:
+            parts, (buffer,) = op.outputs, op.inputs
+        rows = buffer.shape[0]
+        columns = sum(part.size // rows for part in parts)
+        _expect("its buffers", _types([buffer]), [*{((rows, columns), p.dtype) for p in parts}])
+    elif op.name == Intrinsic.ACCUMULATE:
+        _expect("its results", results, operands[:1])
+    elif op.name == Intrinsic.FINISH_TOTAL:
+        _expect("its results", results, [(op.inputs[0].shape, op.outputs[0].dtype)])
+    else:
+        _expect("its operands", operands, [])
 
 
 def _check_axes(op: Op, sizes: AxisSizes) -> None:
@@ -51,19 +79,19 @@ def _check_axes(op: Op, sizes: AxisSizes) -> None:
         raise InvalidProgram(f"its axes {axes} must be distinct, and among {list(sizes)}")
 
 
-def _primitives_types(op: Op) -> list[Type]:
+def _primitives_types(op: Op, primitive: Primitive) -> list[Type]:
     """What JAX itself infers. Repeated layers ask the same again."""
     inputs = _types(op.inputs[:1] if op.name in ("argmax", "argmin") else op.inputs)
 
     def infer() -> list[Type]:
         avals = [jax.core.ShapedArray(*typed) for typed in inputs]
         try:
-            results = op.primitive.abstract_eval(*avals, **op.params)[0]
+            results = primitive.abstract_eval(*avals, **op.params)[0]
         except (TypeError, ValueError) as error:
             raise InvalidProgram(f"JAX refuses its operands: {error}") from None
-        return _types(results if op.primitive.multiple_results else [results])
+        return _types(results if primitive.multiple_results else [results])
 
-    key = op.primitive, tuple(inputs), tuple(op.params.items())
+    key = primitive, tuple(inputs), tuple(op.params.items())
     try:
         return _inferred[key]
     except KeyError:
@@ -92,9 +120,12 @@ def _check_loop(op: Op) -> None:
 
 def _check_types(op: Op, sizes: AxisSizes) -> None:
     results = _types(op.outputs)
-    if isinstance(op.name, Move):
+    if shard := op.attributes.shard_of:
+        check_shards(op.inputs, shard.op.inputs, shard.operands, sizes)
+        check_shards(op.outputs, shard.op.outputs, shard.results, sizes)
+    elif isinstance(op.name, Move):
         _check_axes(op, sizes)
-        _expect("its results", results, [_moved_type(op, sizes)])
+        _expect("its results", results, [_moved_type(op, value, sizes) for value in op.inputs])
     elif op.name in OWN_COLLECTIVES or op.name == "axis_index":
         _check_axes(op, sizes)
     elif "carried" in op.params:
@@ -102,19 +133,24 @@ def _check_types(op: Op, sizes: AxisSizes) -> None:
     elif op.name in _IDENTITIES:
         _expect("its results", results, _types(op.inputs))
     elif op.regions and op.name != "shard_map":
-        operands = op.inputs[1:] if op.name == "cond" else op.inputs
         for region in op.regions:
-            _expect("its region's inputs", _types(region.inputs), _types(operands))
+            _expect("its region's inputs", _types(region.inputs), _types(op.region_operands))
             _expect("its region's results", _types(region.outputs), results)
-    elif op.primitive is not None and op.run is None and "jaxpr" not in op.params:
-        _expect("its results", results, _primitives_types(op))
+    elif isinstance(op.name, Intrinsic):
+        _check_intrinsic(op)
+    elif op.primitive is not None and op.equation is None and "jaxpr" not in op.params:
+        _expect("its results", results, _primitives_types(op, op.primitive))
+    if isinstance(op.name, Move) or op.name == "optimization_barrier":
+        spaces = [[value.memory_space for value in side] for side in (op.inputs, op.outputs)]
+        if spaces[0] != spaces[1]:
+            raise InvalidProgram("only device_put moves a value to another memory space")
 
 
 def verify(graph: Graph, sizes: AxisSizes | None = None) -> None:
     """Raises `InvalidProgram` unless the graph is well formed.
 
     Each value is defined once, before its uses and in their region. Each operation has the types
-    that its operands imply; one with a `run` function is checked when it is lowered.
+    that its operands imply.
 
     Args:
         sizes: The axes that collectives may name.

@@ -11,24 +11,27 @@ from jax.sharding import Mesh, NamedSharding
 from autoshard.ir.graph import Op
 from autoshard.ir.placement import Placement
 from autoshard.lowering.evaluate import Evaluator
-from autoshard.passes.layout import Layout
+from autoshard.passes.sharding.layout import Layout
 from autoshard.rules.callbacks import call_host
 
 
 class ConstrainedEvaluator(Evaluator):
     def __init__(self, platform: str, mesh: Mesh, layout: Layout) -> None:
-        super().__init__(platform)
-        self._mesh, self._layout = mesh, layout
+        super().__init__(platform, layout)
+        self._mesh = mesh
 
     def _pin(self, x: Any, placement: Placement) -> Any:
-        """A partial sum is pinned as reduced. Left open, XLA can misplace its tiles."""
+        """Constrains an array to a placement.
+
+        A partial sum is pinned as reduced. Left open, XLA can misplace its tiles.
+        """
         if not placement.dims:
             return x
         return lax.with_sharding_constraint(x, NamedSharding(self._mesh, placement.spec))
 
     def _operand(self, op: Op, index: int, x: Any) -> Any:
-        made, needed = self._layout.of(op.inputs[index]), self._layout.needed[op, index]
-        if (narrow := self._layout.travels_as.get((op, index))) is not None:
+        made, needed = self.layout.of(op.inputs[index]), self.layout.needed[op, index]
+        if (narrow := self.layout.travels_as.get((op, index))) is not None:
             # XLA may drop a cast that is undone later, but not reduce_precision.
             info = jnp.finfo(narrow)
             rounded = lax.reduce_precision(x, info.nexp, info.nmant).astype(narrow)
@@ -36,7 +39,7 @@ class ConstrainedEvaluator(Evaluator):
         return x if needed == made else self._pin(x, needed)
 
     def apply(self, op: Op, args: list[Any]) -> Any:
-        layout = self._layout
+        layout = self.layout
         needed = [layout.needed[op, i] for i in range(len(args))]
         args = [self._operand(op, i, x) for i, x in enumerate(args)]
         results = self._apply_globally(op, args, needed)
@@ -48,7 +51,7 @@ class ConstrainedEvaluator(Evaluator):
         ]
 
     def _apply_globally(self, op: Op, args: list[Any], needed: list[Placement]) -> Any:
-        rule = self._layout.rules.get(op)
+        rule = self.layout.rules.get(op)
         if op.name == "constraint":
             return args
         if op.name in ("argmax", "argmin"):
@@ -57,19 +60,28 @@ class ConstrainedEvaluator(Evaluator):
             return call_host(op, *args)
         if op.name == "shard_map":
             return self._per_device(
-                op, functools.partial(Evaluator(self.platform), op.regions[0]), args, needed
+                op,
+                functools.partial(Evaluator(self.platform, self.layout), op.regions[0]),
+                args,
+                needed,
             )
         if op.name == "local_map":
             return self._per_device(op, op.params["function"], args, needed)
         if op.name == "fft" or (rule is not None and rule.is_opaque):
             return self._per_device(
-                op, lambda *xs: Evaluator(self.platform).apply(op, list(xs)), args, needed
+                op,
+                lambda *xs: Evaluator(self.platform, self.layout).apply(op, list(xs)),
+                args,
+                needed,
             )
         return super().apply(op, args)
 
     def _per_device(self, op: Op, function: Any, args: list[Any], needed: list[Placement]) -> Any:
-        """XLA would gather for what it cannot see into, so that stays our own per-device code."""
-        made = [self._layout.of(value) for value in op.outputs]
+        """Runs `function` on shards, in a shard_map.
+
+        XLA would gather for what it cannot see into, so that stays our own per-device code.
+        """
+        made = [self.layout.of(value) for value in op.outputs]
 
         def local(*shards: Any) -> list[Any]:
             results = jax.tree.leaves(function(*shards))

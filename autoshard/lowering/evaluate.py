@@ -7,17 +7,22 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
+from jax.experimental import layout as memory_layout
 from jax.extend import source_info_util
 
+from autoshard.compat.binding import bind
 from autoshard.errors import ShardingError
-from autoshard.ir.binding import bind
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.operations import Intrinsic
 from autoshard.ir.printer import format_type
 from autoshard.ir.time_axis import in_microbatch
+from autoshard.lowering.intrinsics import INTRINSICS
 from autoshard.lowering.moves import run_move
 from autoshard.lowering.placeholders import needs_placeholder, placeholder
+from autoshard.lowering.replay import replay
+from autoshard.passes.sharding.layout import Layout
+from autoshard.rules.rule import LocalView
 
 
 def _clamped_starts(op: Op, starts: Sequence[Any]) -> list[Any]:
@@ -36,8 +41,8 @@ def _clamped_starts(op: Op, starts: Sequence[Any]) -> list[Any]:
 class Evaluator:
     """Runs per-device graphs. `lowering.constrained` adapts it to global ones."""
 
-    def __init__(self, platform: str) -> None:
-        self.platform = platform
+    def __init__(self, platform: str, layout: Layout) -> None:
+        self.platform, self.layout = platform, layout
 
     def __call__(self, graph: Graph, *args: Any) -> list[Any]:
         env = dict(zip(graph.inputs, args, strict=True))
@@ -55,8 +60,9 @@ class Evaluator:
                 results = [results]
             for value, result in zip(op.outputs, results, strict=True):
                 if (result.shape, result.dtype) != (value.shape, value.dtype):
+                    given = Value(result.shape, result.dtype)
                     raise ShardingError(
-                        f"{op.origin.source}: on a shard, {op.name} gave {format_type(result)} "
+                        f"{op.origin.source}: on a shard, {op.name} gave {format_type(given)} "
                         f"where its rule expects {format_type(value)}. Check the signature given "
                         "to local_map or register_rule, and take sizes from the operands."
                     )
@@ -71,32 +77,37 @@ class Evaluator:
     def _bind(self, op: Op, args: list[Any]) -> Any:
         if op.name == "dynamic_slice":
             args = [args[0], *_clamped_starts(op, args[1:])]
-        if op.run is not None:
-            return op.run(*args)
+        if shard := op.attributes.shard_of:
+            local = self.layout.rules[shard.op].local
+            assert local is not None
+            return local(LocalView(*shard, self.layout.sizes), *args)
+        if op.equation is not None:
+            return replay(op.equation, *args)
+        if op.name in INTRINSICS:
+            return INTRINSICS[op.name](op, *args)
         if isinstance(op.name, Move):
-            return run_move(op, args[0], self.platform)
+            return [run_move(op, x, self.platform, self.layout.sizes) for x in args]
         match op.name:
             case "constant":
                 return op.params["array"]
-            case "empty_array":
-                return np.zeros(op.outputs[0].shape, op.outputs[0].dtype)
             case "optimization_barrier":
                 return lax.optimization_barrier(args)
             case "device_put":
-                return jax.device_put(args[0], op.params["space"])
+                return jax.device_put(args[0], op.outputs[0].memory_space)
             case "fft" if self.platform == "cpu":
                 # XLA:CPU would take the layout of a collective beside it, which its FFT can't run.
-                row_major = Layout(tuple(range(args[0].ndim)))
-                return with_layout_constraint(bind(op.primitive, args, op.params), row_major)
+                row_major = memory_layout.Layout(tuple(range(args[0].ndim)))
+                transformed = bind(op.primitive, args, op.params)
+                return memory_layout.with_layout_constraint(transformed, row_major)
             case "scan":
                 return self._scan(op, args)
-            case "microbatches":
+            case Intrinsic.MICROBATCHES:
                 return self._microbatches(op, args)
             case "while":
                 return self._while(op, args)
             case "cond":
                 return self._cond(op, args)
-            case "shard_map" | "in_order":
+            case "shard_map" | Intrinsic.IN_ORDER:
                 return self(op.regions[0], *args)
             # Inside a user's shard_map, these two only track which values vary.
             case "psum_invariant":
@@ -104,6 +115,7 @@ class Evaluator:
             case "all_gather_invariant":
                 dim, tiled = op.params["all_gather_dimension"], op.params["tiled"]
                 return lax.all_gather(args[0], op.params["axis_name"], axis=dim, tiled=tiled)
+        assert op.primitive is not None
         return bind(op.primitive, args, op.primitive.get_bind_params(op.params))
 
     def _scan(self, op: Op, args: list[Any]) -> list[Any]:

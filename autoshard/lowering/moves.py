@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from autoshard.capture import compat
+from autoshard import compat
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Op
-from autoshard.ir.placement import Axes
+from autoshard.ir.placement import Axes, AxisSizes
 from autoshard.ir.time_axis import TIME, microbatch_index
 
 
@@ -123,11 +123,12 @@ _COPYING: dict[str, Callable[..., Any]] = {
 }
 
 
-def run_move(op: Op, x: Any, platform: str) -> Any:
+def run_move(op: Op, x: Any, platform: str, sizes: AxisSizes) -> Any:
+    """Moves `x`, which is one of the operands."""
     x = jnp.asarray(x)
     if op.params["axes"] == (TIME,) and op.name == Move.KEEP_SHARD:
         dim = op.params["dim"]
-        length = op.outputs[0].shape[dim]
+        length = x.shape[dim] // sizes[TIME]
         return lax.dynamic_slice_in_dim(
             x, microbatch_index() * length, length, dim, allow_negative_indices=False
         )

@@ -31,6 +31,6 @@ def needs_placeholder(op: Op) -> bool:
 
 
 def placeholder(op: Op, kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """`kernel` is only traced. The call compiles under `xla_gpu_mock_custom_calls`."""
+    """An opaque call with `kernel`'s results, which compiles under `xla_gpu_mock_custom_calls`."""
     results = jax.eval_shape(kernel, *args)
     return jax.ffi.ffi_call(f"placeholder_for_{op.name}", results)(*(x for x in args if x.size))

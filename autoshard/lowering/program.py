@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
-from autoshard.capture import compat
+from autoshard import compat
 from autoshard.capture.arguments import ArrayType
 from autoshard.ir.graph import Graph
 from autoshard.lowering.compilers import compilers_mesh
@@ -16,13 +16,16 @@ from autoshard.lowering.constrained import ConstrainedEvaluator
 from autoshard.lowering.evaluate import Evaluator
 from autoshard.lowering.placeholders import driverless
 from autoshard.mesh import is_virtual, with_auto_axes
-from autoshard.passes.compile import Partitioned
+from autoshard.passes.compilation import Compilation
 
 LOWERINGS = ("shard_map", "jit")
 
 
 def with_weakness(x: Any, weak: bool) -> Any:
-    """State must keep its exact type, or the next call would compile again."""
+    """Makes an array's dtype weak, or not.
+
+    State must keep its exact type, or the next call would compile again.
+    """
     if jax.typeof(x).weak_type == weak:
         return x
     return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak, sharding=None)
@@ -100,7 +103,7 @@ class Program:
 
     def __init__(
         self,
-        partitioned: Partitioned,
+        compilation: Compilation,
         mesh: Mesh,
         lowering: str,
         *,
@@ -110,13 +113,13 @@ class Program:
         donated: Collection[int] = (),
         saves_memory: bool = False,
     ) -> None:
-        self._partitioned, self._mesh, self._lowering = partitioned, mesh, lowering
+        self._partitioned, self._mesh, self._lowering = compilation, mesh, lowering
         self._input_types, self._weak_outputs = input_types, weak_outputs
         self._returned, self._donated, self._saves_memory = returned, donated, saves_memory
         self.platform: str = mesh.devices.flat[0].platform
         sharding_of = functools.cache(lambda placement: NamedSharding(mesh, placement.spec))
-        self.input_shardings = [sharding_of(p) for p in partitioned.input_placements]
-        outputs = partitioned.output_placements
+        self.input_shardings = [sharding_of(p) for p in compilation.input_placements]
+        outputs = compilation.output_placements
         self.output_shardings = [sharding_of(outputs[position]) for position in returned]
 
     def _evaluate(self, evaluator: Evaluator, graph: Graph, *args: Any) -> list[Any]:
@@ -124,13 +127,14 @@ class Program:
         return [with_weakness(outputs[i], self._weak_outputs[i]) for i in self._returned]
 
     def _on_auto_axes(self, mesh: Mesh, *args: Any) -> list[Any]:
-        mesh, partitioned = with_auto_axes(mesh), self._partitioned
+        mesh, compilation = with_auto_axes(mesh), self._partitioned
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             if self._lowering == "jit":
-                evaluator = ConstrainedEvaluator(self.platform, mesh, partitioned.layout)
-                return self._evaluate(evaluator, partitioned.whole, *args)
+                evaluator = ConstrainedEvaluator(self.platform, mesh, compilation.layout)
+                return self._evaluate(evaluator, compilation.graph, *args)
+            per_device = Evaluator(self.platform, compilation.layout)
             return jax.shard_map(
-                functools.partial(self._evaluate, Evaluator(self.platform), partitioned.local),
+                functools.partial(self._evaluate, per_device, compilation.local),
                 mesh=mesh,
                 in_specs=tuple(sharding.spec for sharding in self.input_shardings),
                 out_specs=[sharding.spec for sharding in self.output_shardings],

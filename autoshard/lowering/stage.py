@@ -16,6 +16,7 @@ from autoshard.ir.time_axis import in_microbatch
 from autoshard.lowering.evaluate import Evaluator
 from autoshard.lowering.program import compile_for, with_weakness
 from autoshard.passes.pipeline.programs import StageProgram
+from autoshard.passes.sharding.layout import Layout
 
 
 def stacked_sharding(mesh: Mesh) -> NamedSharding:
@@ -31,6 +32,7 @@ def stacked_type(value: Value, mesh: Mesh) -> jax.ShapeDtypeStruct:
 
 def compile_stage(
     program: StageProgram,
+    layout: Layout,
     mesh: Mesh,
     given: Mapping[Value, jax.ShapeDtypeStruct],
     results: Sequence[tuple[NamedSharding, bool]],
@@ -43,10 +45,8 @@ def compile_stage(
         results: The sharding of each of the step's outputs that it makes, and whether it is weak.
     """
     graph, exported = program.graph, len(program.exports)
-    evaluator, whole = (
-        Evaluator(mesh.devices.flat[0].platform),
-        NamedSharding(mesh, PartitionSpec()),
-    )
+    evaluator = Evaluator(mesh.devices.flat[0].platform, layout)
+    whole = NamedSharding(mesh, PartitionSpec())
     types = [jax.ShapeDtypeStruct((), jnp.int32, sharding=whole)]
     types += [
         given[value] if value in given else stacked_type(value, mesh) for value in graph.inputs

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from jax.sharding import Mesh
 
-from autoshard.ir.graph import Shape
+from autoshard.hardware.chips import Hardware, hardware_of
+from autoshard.hardware.links import Links, process_count
 from autoshard.ir.leaves import Leaf
-from autoshard.ir.placement import Axes, AxisSizes, Placement
+from autoshard.ir.placement import Axes, Placement, Shape
+from autoshard.passes.handlers import handler_for
 from autoshard.strategies import (
     FSDP,
     ContextParallel,
-    DataParallel,
     ExpertParallel,
     Microbatch,
     Pipeline,
@@ -19,18 +21,25 @@ from autoshard.strategies import (
     TensorParallel,
 )
 
+S = TypeVar("S", bound=Strategy)
+
 
 @dataclass(frozen=True)
 class Target:
-    sizes: AxisSizes
-    platform: str
-    processes: int
-    lowering: str
+    """The devices to compile for. Passes price their choices by `links` and its hardware."""
+
+    links: Links
+    platform: str = "cpu"
+    processes: int = 1
+    lowering: str = "shard_map"
 
     @classmethod
-    def of(cls, mesh: Mesh, lowering: str) -> "Target":
-        processes = {device.process_index for device in mesh.devices.flat}
-        return cls(dict(mesh.shape), mesh.devices.flat[0].platform, len(processes), lowering)
+    def of(
+        cls, mesh: Mesh, lowering: str = "shard_map", hardware: Hardware | None = None
+    ) -> "Target":
+        first = mesh.devices.flat[0]
+        links = Links.of(mesh, hardware or hardware_of(first))
+        return cls(links, first.platform, process_count(mesh), lowering)
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Request:
         stored: Where an earlier plan keeps an input. It stays there unless it is annotated.
         stage_of: The stage that an earlier plan keeps an input on.
         inherited: The strategies of the step named by `like=`, for the inputs that they match.
+        outputs: Where the results must lie, for a graph that builds state.
     """
 
     strategies: Sequence[Strategy]
@@ -52,16 +62,22 @@ class Request:
     stage_of: Callable[[Leaf], int | None] = lambda leaf: None
     inherited: Sequence[Strategy] = ()
     spans_processes: bool = False
+    outputs: Sequence[Placement] = ()
+
+    def all_of(self, kind: type[S]) -> list[S]:
+        """The strategies of one kind, the step's own before the inherited."""
+        return [s for s in (*self.strategies, *self.inherited) if isinstance(s, kind)]
+
+    def one_of(self, kind: type[S]) -> S | None:
+        return next(iter(self.all_of(kind)), None)
 
     @property
     def pipeline(self) -> Pipeline | None:
-        return next(
-            (s for s in (*self.strategies, *self.inherited) if isinstance(s, Pipeline)), None
-        )
+        return self.one_of(Pipeline)
 
     @property
     def microbatch(self) -> Microbatch | None:
-        return next((s for s in self.strategies if isinstance(s, Microbatch)), None)
+        return self.one_of(Microbatch)
 
     @property
     def has_local_statistics(self) -> bool:
@@ -74,11 +90,15 @@ class Request:
 
     @property
     def fsdp(self) -> FSDP | None:
-        return next((s for s in (*self.strategies, *self.inherited) if isinstance(s, FSDP)), None)
+        return self.one_of(FSDP)
+
+    @property
+    def storage_axes(self) -> Axes:
+        return self.fsdp.axes if self.fsdp else ()
 
     @property
     def context(self) -> ContextParallel | None:
-        return next((s for s in self.strategies if isinstance(s, ContextParallel)), None)
+        return self.one_of(ContextParallel)
 
     @property
     def context_axes(self) -> Axes:
@@ -86,18 +106,16 @@ class Request:
 
     @property
     def expert_axes(self) -> Axes:
-        wishes = (*self.strategies, *self.inherited)
-        return next((s.axes for s in wishes if isinstance(s, ExpertParallel)), ())
+        return next((strategy.axes for strategy in self.all_of(ExpertParallel)), ())
 
     @property
     def unnamed_tensor(self) -> list[TensorParallel]:
-        wishes = (*self.strategies, *self.inherited)
-        return [s for s in wishes if isinstance(s, TensorParallel) and not s.has_names]
+        return [strategy for strategy in self.all_of(TensorParallel) if not strategy.has_names]
 
     @property
     def sequence_axes(self) -> Axes:
         """The tensor axes that split tokens between layers."""
-        tensor = [s for s in (*self.strategies, *self.inherited) if isinstance(s, TensorParallel)]
+        tensor = self.all_of(TensorParallel)
         return tuple(dict.fromkeys(axis for s in tensor if s.sequence for axis in s.axes))
 
     @property
@@ -106,14 +124,10 @@ class Request:
 
         Replicas come first. Experts' axes come last, as only minor axes can leave a dimension.
         """
-        axes = dict.fromkeys(
-            axis
-            for kind in (ExpertParallel, DataParallel, FSDP)
-            for s in self.strategies
-            if isinstance(s, kind)
-            for axis in s.axes
-            if axis not in self.context_axes
-        )
+        splitting = [handler for handler in map(handler_for, self.strategies) if handler.row_order]
+        splitting.sort(key=lambda handler: handler.row_order)
+        named = (axis for handler in splitting for axis in handler.axes)
+        axes = dict.fromkeys(axis for axis in named if axis not in self.context_axes)
         return tuple(sorted(axes, key=self.expert_axes.__contains__))
 
     @property

@@ -2,37 +2,30 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.operations import Intrinsic
 from autoshard.ir.placement import Axes, AxisSizes, Placement, group_size
 from autoshard.ir.printer import format_type
 from autoshard.ir.time_axis import TIME
-from autoshard.ir.verifier import InvalidProgram, verify
-from autoshard.passes.flow import Node, build_flow
-from autoshard.passes.layout import Layout
-from autoshard.passes.pipeline.programs import StageProgram
+from autoshard.ir.verifier import InvalidProgram, check_shards, verify
+from autoshard.passes.analysis.flow import Node, build_flow
+from autoshard.passes.compilation import Compilation
+from autoshard.passes.sharding.layout import Layout
 
 
-def _is_on() -> bool:
+def is_verifying() -> bool:
     return os.environ.get("AUTOSHARD_VERIFY") == "1"
 
 
 @contextlib.contextmanager
-def _after(name: str) -> Iterator[None]:
+def _context(where: str) -> Iterator[None]:
     try:
         yield
     except InvalidProgram as error:
-        raise InvalidProgram(f"After {name}: {error}") from None
-
-
-def checked(name: str, graph: Graph, sizes: AxisSizes) -> Graph:
-    """`graph`, which the pass `name` made."""
-    if _is_on():
-        with _after(name):
-            verify(graph, sizes)
-    return graph
+        raise InvalidProgram(f"{where}: {error}") from None
 
 
 def _check_placement(value: Value, placement: Placement, sizes: AxisSizes) -> None:
@@ -41,10 +34,7 @@ def _check_placement(value: Value, placement: Placement, sizes: AxisSizes) -> No
         len(placement.dims) == len(value.shape)
         and len(set(axes)) == len(axes)
         and set(axes) <= set(sizes)
-        and not any(
-            length % group_size(held, sizes)
-            for length, held in zip(value.shape, placement.dims, strict=True)
-        )
+        and placement.fits(value.shape, sizes)
     )
     if not is_valid:
         raise InvalidProgram(f"{format_type(value)} cannot lie as {placement} on {dict(sizes)}")
@@ -70,8 +60,8 @@ def _factor_axes(node: Node, placements: Iterable[Placement], sizes: AxisSizes) 
 def _check_node(node: Node, layout: Layout) -> None:
     rule, sizes = node.rule, layout.sizes
     needed = [layout.needed[use] for use in node.uses]
-    made = [layout.of(value) for value in node.results]
-    for value, placement in zip((*node.operands, *node.results), (*needed, *made), strict=True):
+    made = [layout.of(value) for value in node.outputs]
+    for value, placement in zip((*node.inputs, *node.outputs), (*needed, *made), strict=True):
         _check_placement(value, placement, sizes)
     split = _factor_axes(node, (*needed, *made), sizes)
     passing = {axis for placement in needed for axis in placement.partial if sizes[axis] > 1}
@@ -88,29 +78,13 @@ def _check_node(node: Node, layout: Layout) -> None:
 
 def check_layout(graph: Graph, layout: Layout) -> None:
     """Each placement is possible, and each operation's agree with its rule."""
-    for node in build_flow(graph, {})[0].nodes if _is_on() else ():
-        with _after(f"place, at {node.op.name if node.op else 'an input or a result'}"):
+    for node in build_flow(graph, {}).nodes:
+        with _context(f"at {node.name or 'an input or a result'}"):
             _check_node(node, layout)
 
 
-def check_shards(graph: Graph, layout: Layout, local: Graph) -> None:
-    """The per-device graph takes and returns the shards that the layout describes."""
-    if not _is_on():
-        return
-    checked("partition", local, layout.sizes)
-    placements = [*map(layout.of, graph.inputs)]
-    placements += [layout.needed[graph, position] for position in range(len(graph.outputs))]
-    wholes, shards = (*graph.inputs, *graph.outputs), (*local.inputs, *local.outputs)
-    for whole, placement, shard in zip(wholes, placements, shards, strict=True):
-        shape = placement.local_shape(whole.shape, layout.sizes)
-        if (shard.shape, shard.dtype) != (shape, whole.dtype):
-            raise InvalidProgram(
-                f"After partition: {format_type(shard)} is no shard of {format_type(whole)} as "
-                f"{placement}"
-            )
-
-
-def _check_time(ops: Iterable[Op], is_repeated: bool) -> None:
+def check_time(ops: Iterable[Op], is_repeated: bool) -> None:
+    """Checks that time is left only in loops over micro-batches or tasks, which have no effects."""
     for op in ops:
         if is_repeated and op.effectful:
             raise InvalidProgram(f"{op.name} would have its effect for each micro-batch")
@@ -118,23 +92,19 @@ def _check_time(ops: Iterable[Op], is_repeated: bool) -> None:
         if isinstance(op.name, Move) and TIME in op.params["axes"] and not is_local:
             raise InvalidProgram(f"{op.name} over time is left, from {op.origin.source}")
         for region in op.regions:
-            _check_time(region.ops, is_repeated or op.name == "microbatches")
+            check_time(region.ops, is_repeated or op.name == Intrinsic.MICROBATCHES)
 
 
-def check_runnable(graph: Graph, sizes: AxisSizes, is_task: bool = False) -> None:
-    """Time is left only in loops over the micro-batches, or in tasks, and they have no effects."""
-    if _is_on():
-        with _after("scheduling"):
-            verify(graph, sizes)
-            _check_time(graph.ops, is_task)
-
-
-def check_programs(programs: list[StageProgram], inputs: set[Value], sizes: AxisSizes) -> None:
-    """A pipeline's programs can run, get all that they take, and have each effect once."""
+def check_programs(step: Compilation) -> None:
+    """The final programs can run: they get all that they take, and have each effect once."""
+    if step.staged is None:
+        check_time(step.local.ops, is_repeated=False)
+        return
     effects: set[Op] = set()
-    for program in programs if _is_on() else ():
-        check_runnable(program.graph, sizes, is_task=program.work is not None)
-        with _after(f"cutting the program {program.name!r}"):
+    inputs = set(step.staged.inputs)
+    for program in step.staged.programs:
+        with _context(f"In the program {program.name!r}"):
+            check_time(program.graph.ops, is_repeated=program.work is not None)
             for value in program.graph.inputs:
                 source = program.sources.get(value)
                 if value not in (source.exports if source else inputs):
@@ -142,3 +112,24 @@ def check_programs(programs: list[StageProgram], inputs: set[Value], sizes: Axis
             if not effects.isdisjoint(own := [op for op in program.ops if op.effectful]):
                 raise InvalidProgram("another program has one of its effects too")
             effects.update(own)
+
+
+def verifiers(step: Compilation) -> list[Callable[[str], None]]:
+    """One function to call with each pass's name, or none. It checks what that pass made."""
+    checked: set[Graph | Layout] = set()
+
+    def check(name: str) -> None:
+        graph, local = step.graph, step.local
+        programs = [program.graph for program in step.staged.programs] if step.staged else []
+        with _context(f"After {name}"):
+            for each in (graph, local, *programs):
+                if each not in checked:
+                    verify(each, step.sizes)
+            if step.layout.made and step.layout not in checked:
+                check_layout(graph, step.layout)
+            if local.outputs and local not in checked:
+                check_shards(local.inputs, graph.inputs, step.input_placements, step.sizes)
+                check_shards(local.outputs, graph.outputs, step.output_placements, step.sizes)
+        checked.update((graph, local, step.layout, *programs))
+
+    return [check] if is_verifying() else []

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 LEAST_SHARE = 0.05
+"""Advice that saves less of the peak or the time is left out. It is a guess."""
 
 
 @dataclass(frozen=True)
@@ -25,5 +26,8 @@ class Advice:
 
 
 def ranked(found: Iterable[Advice], fits: bool) -> tuple[Advice, ...]:
-    """Costliest first; but if the step does not fit, what saves memory comes before all else."""
+    """Sorts advice.
+
+    Costliest first; but if the step does not fit, what saves memory comes before all else.
+    """
     return tuple(sorted(found, key=lambda a: (not fits and a.saves != "memory", -a.share)))

@@ -4,45 +4,39 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from autoshard.ir.collectives import Move
+from autoshard.ir.collectives import SUMS
 from autoshard.ir.graph import Op
-from autoshard.ir.leaves import Leaf
 from autoshard.ir.origin import Origin, Phase
-from autoshard.ir.placement import Placement
-from autoshard.passes.flow import Flow, Kind, Node
+from autoshard.passes.analysis.flow import Node, NodeKind
+from autoshard.passes.sharding.annotations import Annotator
 from autoshard.report.evidence import Evidence
-from autoshard.report.trails import Point, Seed, Trail, Trails, Version, dim_of
+from autoshard.report.provenance import Point, Provenance, Seed, SplitPath, Version, axis_dim
 from autoshard.report.wording import location
 
-SUMS = Move.ALL_REDUCE, Move.REDUCE_SCATTER
 _LAST_RESORT = 10**9
-_BATCH = "the batch's split"
-_STEERING = "ContextParallel(", "ExpertParallel(", "TensorParallel('", "TensorParallel(("
 
 
 def axes_argument(axes: tuple[str, ...]) -> str:
-    """As a strategy's first argument is written."""
+    """Axes as a strategy's first argument is written."""
     return repr(axes[0] if len(axes) == 1 else axes)
 
 
-def place_of(origin: Origin) -> str:
+def where_is(origin: Origin) -> str:
     module = f" in {origin.module}" if origin.module else ""
     return f"{module} at {location(origin.source, short=False)}"
 
 
 class Causes:
-    """The trails of each axis, found when it is first asked about."""
+    """The paths of each axis, found when it is first asked about."""
 
     def __init__(self, evidence: Evidence) -> None:
-        self._evidence, self._layout = evidence, evidence.partitioned.layout
-        staged, captured = evidence.partitioned.staged, evidence.captured
-        self._leaves: list[Leaf] = staged.stacked.leaves if staged else captured.leaves
-        self.flow: Flow = evidence.lineage.flow
-        self._trails: dict[str, Trails] = {}
+        self._evidence, self._layout = evidence, evidence.compilation.layout
+        self._annotations, self.flow = evidence.compilation.annotations, evidence.compilation.flow
+        self._provenance: dict[str, Provenance] = {}
 
     @property
     def fsdp(self) -> str:
-        sharding = self._evidence.placed.sharding
+        sharding = self._evidence.compilation.sharding
         assert sharding is not None
         stage = f", stage={sharding.strategy.stage}" if sharding.strategy.stage < 3 else ""
         return f"FSDP({axes_argument(sharding.strategy.axes)}{stage})"
@@ -51,7 +45,7 @@ class Causes:
     def _by_origin(self) -> dict[Origin, list[Node]]:
         found = defaultdict(list)
         for node in self.flow.nodes:
-            if node.kind is Kind.OP and node.op:
+            if node.kind is NodeKind.OP and node.op:
                 found[node.op.origin].append(node)
         return found
 
@@ -66,8 +60,8 @@ class Causes:
         """Of an input, looking into loops and branches."""
         links, readers = [node], []
         for link in links:
-            for user, _ in (use for v in link.results for use in self.flow.consumers.get(v, ())):
-                if user.kind is Kind.OP or not user.results:
+            for user, _ in (use for v in link.outputs for use in self.flow.consumers.get(v, ())):
+                if user.kind is NodeKind.OP or not user.outputs:
                     readers += [user] if user.op else []
                 elif user not in links:
                     links.append(user)
@@ -79,10 +73,10 @@ class Causes:
 
         def is_served(node: Node) -> bool:
             if mover.name in SUMS:
-                return any(axis in layout.of(value).partial for value in node.results)
-            pairs = zip(node.operands, node.uses, strict=True)
+                return any(axis in layout.of(value).partial for value in node.outputs)
+            pairs = zip(node.inputs, node.uses, strict=True)
             return any(
-                dim_of(layout.of(v), axis) != dim_of(layout.needed[u], axis) for v, u in pairs
+                axis_dim(layout.of(v), axis) != axis_dim(layout.needed[u], axis) for v, u in pairs
             )
 
         nodes = self._by_origin.get(mover.origin, [])
@@ -90,57 +84,39 @@ class Causes:
 
     def label(self, index: int) -> str | None:
         """Of the annotation on an input, if it has one."""
-        constraint = self._evidence.placed.annotations.get(index)
-        label = constraint.label if constraint else ""
-        return label.replace("its Flax metadata", "Flax metadata") or None
+        constraint = self._annotations.constraints.get(index)
+        return constraint.label if constraint else None
 
     def is_kept(self, index: int) -> bool:
         """Whether an earlier plan settled where the input is stored."""
-        return index in self._evidence.placed.annotations and self.label(index) is None
-
-    @staticmethod
-    def _label_for(label: str, axis: str) -> str:
-        """Of annotations that were combined on the batch, the one that brought `axis`."""
-        first, _, other = label.partition(" with ")
-        is_context = other.startswith("ContextParallel")
-        return (
-            (other if repr(axis) in other else first) if first == _BATCH and is_context else label
-        )
+        return index in self._annotations.kept and self.label(index) is None
 
     def steering(self, axis: str) -> str:
-        """What splits work that no trail reaches. Some strategies choose splits inside the step."""
-        placed = self._evidence.placed
-        if axis in placed.sequence_axes:
+        """What splits work that no path reaches. Some strategies choose splits inside the step."""
+        if axis in self._evidence.compilation.request.sequence_axes:
             return f"TensorParallel({axis!r}, sequence=True) splits tokens between the layers"
-        for constraint in placed.annotations.values():
-            label = self._label_for(constraint.label, axis)
-            if axis in Placement(constraint.dims).axes and label.startswith(_STEERING):
-                return f"{label} chooses that"
+        for index in self._annotations.constraints:
+            if (asked := self._annotations.behind(index, axis)) and asked[0] is Annotator.STRATEGY:
+                return f"{asked[1].label} chooses that"
         if axis in self._evidence.batch_axes:
             return f"{axis} splits the batch"
         return "that matches what stands around it"
 
     def _input_seeds(self, axis: str) -> Iterator[Seed]:
-        placed, is_fsdp = self._evidence.placed, axis in self._evidence.fsdp_axes
-        shards = placed.sharding.weights if placed.sharding and is_fsdp else ()
-        weights = set(placed.weights)
-        for index, leaf in enumerate(self._leaves):
-            node, constraint = self.flow.nodes[index], placed.annotations.get(index)
-            label, (value,) = self.label(index), node.results
-            if dim_of(self._layout.of(value), axis) is None:
+        compilation, is_fsdp = self._evidence.compilation, axis in self._evidence.fsdp_axes
+        shards = compilation.sharding.weights if compilation.sharding and is_fsdp else ()
+        weights = set(compilation.inputs.model)
+        for index, leaf in enumerate(compilation.inputs.leaves):
+            node, value = self.flow.nodes[index], compilation.graph.inputs[index]
+            if axis_dim(self._layout.of(value), axis) is None:
                 # Below stage 3 a parameter is whole, and only its update is split.
-                for new in node.operands if is_fsdp and index in weights else ():
-                    if (dim := dim_of(self._layout.of(new), axis)) is not None:
+                for new in node.inputs if is_fsdp and index in weights else ():
+                    if (dim := axis_dim(self._layout.of(new), axis)) is not None:
                         cause = f"{self.fsdp} splits the update of {leaf.name}"
                         yield Seed(Version(new, dim), cause)
-            elif label and constraint and axis in Placement(constraint.dims).axes:
-                label = self._label_for(label, axis)
-                cause = (
-                    f"{leaf.name} is the batch"
-                    if label == _BATCH
-                    else f"{label} splits {leaf.name}"
-                )
-                yield Seed(node, cause)
+            elif asked := self._annotations.behind(index, axis):
+                by, cause = asked[0], f"{asked[1].label} splits {leaf.name}"
+                yield Seed(node, f"{leaf.name} is the batch" if by is Annotator.BATCH else cause)
             elif value in shards:
                 yield Seed(node, f"{self.fsdp} stores {leaf.name} in shards")
             elif self.is_kept(index):
@@ -148,15 +124,15 @@ class Causes:
 
     def _inner_seeds(self, axis: str) -> Iterator[Seed]:
         for node in self.flow.nodes:
-            if node.op and node.constraint and axis in Placement(node.constraint.dims).axes:
-                is_gradient = node.op.origin.phase is Phase.BACKWARD
+            if node.op and node.constraint and axis in node.constraint.axes:
+                is_gradient = node.phase is Phase.BACKWARD
                 label, what = node.constraint.label, "a gradient" if is_gradient else "an array"
-                cause = f"{label}{place_of(node.op.origin)} splits {what}"
+                cause = f"{label}{where_is(node.op.origin)} splits {what}"
                 # The batch spreads before any annotation inside the step is looked at.
                 yield Seed(node, cause, _LAST_RESORT if axis in self._evidence.batch_axes else 0)
 
-    def trail(self, point: Point, axis: str) -> Trail | None:
-        if axis not in self._trails:
+    def path_to(self, point: Point, axis: str) -> SplitPath | None:
+        if axis not in self._provenance:
             seeds = [*self._input_seeds(axis), *self._inner_seeds(axis)]
-            self._trails[axis] = Trails(self.flow, self._layout, axis, seeds)
-        return self._trails[axis].to(point)
+            self._provenance[axis] = Provenance(self.flow, self._layout, axis, seeds)
+        return self._provenance[axis].to(point)

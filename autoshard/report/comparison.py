@@ -3,16 +3,13 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
 from autoshard.report import rows, summary
+from autoshard.report.contents import PlanContents
 from autoshard.report.terminal import Printout, paragraph, render, table
 from autoshard.report.wording import counted, duration, listed, masked, modules, number, size
-
-if TYPE_CHECKING:
-    from autoshard.report.plan import Plan
 
 _MOST_ROWS = 15
 
@@ -22,15 +19,15 @@ def _row(name: str, first: float, second: float, show: Callable[[float], str] = 
     return [name, show(first), show(second), ratio]
 
 
-def _sent(plan: "Plan") -> dict[str, int]:
+def _sent(plan: PlanContents) -> dict[str, int]:
     groups = defaultdict(list)
     for collective in plan.collectives:
         groups[f"  {collective.kind} over {'*'.join(collective.axes)}"].append(collective)
     return {name: rows.Traffic(group).sent_bytes for name, group in groups.items()}
 
 
-def _figures(a: "Plan", b: "Plan") -> list[list[str]]:
-    def both(name: str, read: Callable[["Plan"], str]) -> list[str]:
+def _figures(a: PlanContents, b: PlanContents) -> list[list[str]]:
+    def both(name: str, read: Callable[[PlanContents], str]) -> list[str]:
         return [name, read(a), read(b), ""]
 
     def parts(first: dict[str, int], second: dict[str, int]) -> list[list[str]]:
@@ -53,7 +50,7 @@ def _figures(a: "Plan", b: "Plan") -> list[list[str]]:
     ]
 
 
-def _moved(a: "Plan", b: "Plan") -> list[list[str]]:
+def _moved(a: PlanContents, b: PlanContents) -> list[list[str]]:
     """The leaves that lie differently, largest first. Optimizer state that follows is left out."""
     sides = [{each.name: each for each in plan._evidence.inputs} for plan in (a, b)]
     followers = [
@@ -79,7 +76,7 @@ def _moved(a: "Plan", b: "Plan") -> list[list[str]]:
     return [[counted(names), first, second] for (_, first, second), names in ranked]
 
 
-def _restaged(a: "Plan", b: "Plan") -> list[list[str]]:
+def _restaged(a: PlanContents, b: PlanContents) -> list[list[str]]:
     held = (
         [modules(stage.parameters) for stage in plan.pipeline.stages] if plan.pipeline else []
         for plan in (a, b)
@@ -94,7 +91,7 @@ def _listing(title: str, found: list[list[str]]) -> list[RenderableType]:
     return [shown, *([paragraph(f"... and {rest} more rows")] if rest > 0 else [])] if found else []
 
 
-def compare(a: "Plan", b: "Plan") -> Printout:
+def compare(a: PlanContents, b: PlanContents) -> Printout:
     placements = _listing("Split differently", _moved(a, b))
     placements = placements or [paragraph("No leaf is split differently.")]
     if unshared := sorted(a.placements.keys() ^ b.placements.keys()):

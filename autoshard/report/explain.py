@@ -7,27 +7,19 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from autoshard.errors import ShardingError
-from autoshard.ir.graph import Op
+from autoshard.ir.collectives import SUMS
+from autoshard.ir.graph import Change, Op
 from autoshard.ir.leaves import Role, covered_leaves, near_matches
 from autoshard.ir.origin import Phase
-from autoshard.passes.flow import Node
-from autoshard.passes.reasons import Change
+from autoshard.ir.time_axis import TIME
+from autoshard.passes.analysis.flow import Node
 from autoshard.report import terminal
-from autoshard.report.causes import SUMS, Causes, axes_argument, place_of
+from autoshard.report.causes import Causes, axes_argument, where_is
 from autoshard.report.evidence import Evidence
 from autoshard.report.inputs import Input
+from autoshard.report.provenance import PARTIAL, Point, Version, axis_dim
 from autoshard.report.traffic import Collective
-from autoshard.report.trails import PARTIAL, Point, Version, dim_of
-from autoshard.report.wording import (
-    array_type,
-    counted,
-    listed,
-    location,
-    masked,
-    on_mesh,
-    ranges,
-    size,
-)
+from autoshard.report.wording import array_type, counted, listed, location, masked, ranges, size
 
 _MOST_HOPS = 8
 _MOST_EXPLANATIONS = 12
@@ -49,12 +41,12 @@ def _hops(ops: Sequence[Op]) -> list[tuple[str, str, str]]:
     """A row for each run of operations on one line. A long path loses its middle."""
 
     def where(op: Op) -> tuple[str, str]:
-        phase = " (backward)" if op.origin.phase is Phase.BACKWARD else ""
+        phase = " (backward)" if op.phase is Phase.BACKWARD else ""
         return f"{op.origin.module}{phase}".strip(), location(op.origin.source, short=False)
 
     rows = [
-        (listed(list(dict.fromkeys(op.name for op in run)), 3), *place)
-        for place, run in itertools.groupby(ops, where)
+        (listed(list(dict.fromkeys(op.name for op in run)), 3), *line)
+        for line, run in itertools.groupby(ops, where)
     ]
     half = _MOST_HOPS // 2
     if len(rows) > _MOST_HOPS + 1:
@@ -64,32 +56,34 @@ def _hops(ops: Sequence[Op]) -> list[tuple[str, str, str]]:
 
 class Explainer:
     def __init__(self, evidence: Evidence, collectives: Sequence[Collective]) -> None:
-        self._evidence, self._layout = evidence, evidence.partitioned.layout
+        self._evidence, self._layout = evidence, evidence.compilation.layout
         # By identity first, since two collectives on one line may be equal in every field.
         pairs = list(zip(collectives, evidence.movers, strict=True))
         self._movers = {key: mover for each, mover in pairs for key in (each, id(each))}
         self._causes = Causes(evidence)
 
     def _because(self, effect: str, point: Point | None, axis: str, otherwise: str = "") -> Reason:
-        trail = self._causes.trail(point, axis) if point else None
-        if trail is None:
+        path = self._causes.path_to(point, axis) if point else None
+        if path is None:
             return Reason(f"{effect}, because {otherwise or self._causes.steering(axis)}.")
-        through = ", which spreads through:" if trail.ops else "."
-        return Reason(f"{effect}, because {trail.seed.cause}{through}", _hops(trail.ops))
+        through = ", which spreads through:" if path.ops else "."
+        return Reason(f"{effect}, because {path.seed.cause}{through}", _hops(path.ops))
 
     def _why_whole(self, each: Input, axis: str) -> str:
         evidence, label = self._evidence, self._causes.label(each.index)
-        constraint = evidence.placed.annotations.get(each.index)
+        constraint = evidence.compilation.annotations.on(each.index)
         forbids = constraint and not any(constraint.allows(axis, d) for d in range(len(each.shape)))
-        sharding = evidence.placed.sharding if axis in evidence.fsdp_axes else None
-        prefix = f"{each.name} stays replicated over "
-        note = next((n for n in evidence.partitioned.notes if n.startswith(prefix)), None)
+        sharding = evidence.compilation.sharding if axis in evidence.fsdp_axes else None
         if axis in evidence.idle_axes:
             return "nothing is split over that axis, so its devices repeat the same work"
-        if sharding and sharding.strategy.stage < 3 and each.index in evidence.placed.weights:
+        if (
+            sharding
+            and sharding.strategy.stage < 3
+            and each.index in evidence.compilation.inputs.model
+        ):
             return f"{self._causes.fsdp} keeps parameters whole"
-        if sharding and note:
-            return f"{self._causes.fsdp} cannot split it: {note.rpartition(': ')[2]}"
+        if sharding and each.index in sharding.left_whole:
+            return f"{self._causes.fsdp} cannot split it: {sharding.left_whole[each.index]}"
         # FSDP adds its axes to a PartitionSpec, so only an outright Replicate() stops it.
         if label and forbids and (not sharding or (constraint and axis in constraint.replicated)):
             return f"{label} leaves it whole"
@@ -118,7 +112,7 @@ class Explainer:
         for axis, devices in evidence.mesh.shape.items() if each.shape else ():
             if devices == 1 or axis in evidence.stage_axes:
                 continue
-            if (dim := dim_of(each.placement, axis)) is None:
+            if (dim := axis_dim(each.placement, axis)) is None:
                 reasons.append(Reason(f"It is whole along {axis}: {self._why_whole(each, axis)}."))
             else:
                 is_fsdp = axis in evidence.fsdp_axes and each.leaf.role is not Role.STATE
@@ -131,43 +125,42 @@ class Explainer:
         first = self._causes.first_reader(node)
         if evidence.stage_axes and first:
             reasons.append(self._stage(each))
-        use = f"It is first read by {first.name}{place_of(first.origin)}." if first else None
+        use = f"It is first read by {first.name}{where_is(first.origin)}." if first else None
         reasons.append(Reason(use or "The step computes nothing from it."))
         subject = f"{each.name}: {array_type(each.shape, each.dtype)} {each.lies}"
         return Explanation(f"{subject}, {size(each.bytes)} a device", reasons)
 
     def _changed(self, change: Change, axis: str) -> Iterator[Reason]:
         """How the value came to lie as it does, and why its user wants it otherwise."""
-        if (dim := dim_of(self._layout.of(change.value), axis)) is not None:
+        if (dim := axis_dim(self._layout.of(change.value), axis)) is not None:
             state = "a partial result" if dim == PARTIAL else f"split on dimension {dim}"
             yield self._because(f"Over {axis} it is {state}", Version(change.value, dim), axis)
         if (user := change.user) and user.name == "constraint":
             label = user.params["constraint"].label
             yield Reason(
-                f"{label}{place_of(user.origin)} wants it as {on_mesh(str(change.after))}."
+                f"{label}{where_is(user.origin)} wants it as {change.after.without(TIME)}."
             )
-        elif user and (dim != PARTIAL or dim_of(change.after, axis) is not None):
+        elif user and (dim != PARTIAL or axis_dim(change.after, axis) is not None):
             yield from self._split_work(self._causes.node_of(user), "reads it", axis)
 
     def _split_work(self, node: Node | None, relation: str, axis: str) -> Iterator[Reason]:
-        results = (self._layout.of(value) for value in node.results) if node else ()
-        if node and node.op and any(dim_of(made, axis) is not None for made in results):
+        results = (self._layout.of(value) for value in node.outputs) if node else ()
+        if node and node.op and any(axis_dim(made, axis) is not None for made in results):
             effect = f"The {node.op.name} that {relation} is split over {axis}"
             yield self._because(effect, node, axis)
 
     def _rewritten(self, mover: Op, axes: Sequence[str]) -> Iterator[Reason]:
         """For a collective that a later pass than the partitioner wrote."""
-        is_fsdp, is_sum = str(mover.facts).startswith("FSDP"), mover.name in SUMS
-        if is_fsdp and set(axes) & set(self._evidence.fsdp_axes):
+        if mover.attributes.bucket and set(axes) & set(self._evidence.fsdp_axes):
             yield Reason(f"{self._causes.fsdp} gives each device a share of the state.")
         for axis in axes:
             if (node := self._causes.served_by(mover, axis)) is not None:
                 yield from self._split_work(node, "it serves", axis)
-            elif is_sum and axis in self._evidence.batch_axes:
+            elif mover.name in SUMS and axis in self._evidence.batch_axes:
                 yield Reason(f"{axis} splits the batch, so each device has only a part of the sum.")
 
     def _cuts(self) -> Reason:
-        staged = self._evidence.partitioned.staged
+        staged = self._evidence.compilation.staged
         assert staged is not None
         cuts = staged.split
         if cuts is None or isinstance(cuts, str):
@@ -181,8 +174,8 @@ class Explainer:
         reasons = [Reason(f"Reason: {collective.reason}.")]
         if mover is None:
             reasons.append(self._cuts())
-        elif isinstance(mover.facts, Change):
-            reasons += [r for axis in collective.axes for r in self._changed(mover.facts, axis)]
+        elif change := mover.attributes.change:
+            reasons += [r for axis in collective.axes for r in self._changed(change, axis)]
         else:
             reasons += self._rewritten(mover, collective.axes)
         module = f" in {collective.module}" if collective.module else ""

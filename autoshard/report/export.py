@@ -1,14 +1,13 @@
 """A plan as plain data, with nothing folded or rounded."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from autoshard.planner.estimate import Estimate
+from autoshard.passes.pipeline.staged import Staged
+from autoshard.report.contents import PlanContents
+from autoshard.report.estimate import Estimate
 from autoshard.report.inputs import Input
 from autoshard.report.pipeline import PipelinePlan
-
-if TYPE_CHECKING:
-    from autoshard.report.plan import Plan
 
 FORMAT_VERSION = 1
 """Raised when a key goes or changes its meaning. New keys leave it as it is."""
@@ -33,7 +32,7 @@ def _leaf(each: Input, is_staged: bool) -> dict[str, Any]:
     }
 
 
-def _pipeline(pipeline: PipelinePlan, estimate: Estimate) -> dict[str, Any]:
+def _pipeline(pipeline: PipelinePlan, estimate: Estimate, staged: Staged) -> dict[str, Any]:
     stages = zip(pipeline.stages, estimate.stages, strict=True)
     return {
         **_fields(pipeline),
@@ -41,7 +40,7 @@ def _pipeline(pipeline: PipelinePlan, estimate: Estimate) -> dict[str, Any]:
         "timeline": [
             {
                 **task._asdict(),
-                "stage": task.chunk % len(pipeline.stages),
+                "stage": staged.stage_of(task.chunk),
                 "start_seconds": float(start),
                 "end_seconds": float(end),
             }
@@ -50,8 +49,8 @@ def _pipeline(pipeline: PipelinePlan, estimate: Estimate) -> dict[str, Any]:
     }
 
 
-def export(plan: "Plan") -> dict[str, Any]:
-    estimate, is_staged = plan._evidence.estimate, plan.pipeline is not None
+def export(plan: PlanContents) -> dict[str, Any]:
+    estimate, staged = plan._evidence.estimate, plan._evidence.compilation.staged
     return {
         "format_version": FORMAT_VERSION,
         "mesh": {str(axis): int(size) for axis, size in plan.mesh.shape.items()},
@@ -66,10 +65,12 @@ def export(plan: "Plan") -> dict[str, Any]:
         "tokens_per_second": plan.tokens_per_second,
         "sent_bytes": int(plan.sent_bytes),
         "batch": list(plan.batch),
-        "placements": {each.name: _leaf(each, is_staged) for each in plan._evidence.inputs},
+        "placements": {each.name: _leaf(each, bool(staged)) for each in plan._evidence.inputs},
         "collectives": list(map(_fields, plan.collectives)),
         "fallbacks": list(map(_fields, plan.fallbacks)),
-        "pipeline": _pipeline(plan.pipeline, estimate) if plan.pipeline else None,
+        "pipeline": _pipeline(plan.pipeline, estimate, staged)
+        if plan.pipeline and staged
+        else None,
         "notes": list(plan.notes),
         "advice": list(map(_fields, plan.advice)),
     }

@@ -7,7 +7,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from autoshard.ir.placement import group_size
-from autoshard.passes.pipeline.schedules import BACKWARD, FORWARD, WEIGHT_GRADIENTS, Timed
+from autoshard.ir.schedules import BACKWARD, FORWARD, WEIGHT_GRADIENTS, Timed, traversal_kind
+from autoshard.passes.pipeline.staged import Staged
 from autoshard.report.inputs import Input
 from autoshard.report.markup import Markup, tag
 from autoshard.report.wording import duration
@@ -110,14 +111,16 @@ def _merged(tasks: Sequence[Timed], least_gap: float) -> list[tuple[float, float
     return spans
 
 
-def timeline_figure(timeline: Sequence[Timed], stages: int) -> Markup:
+def timeline_figure(timeline: Sequence[Timed], staged: Staged) -> Markup:
     """A row for each stage. Where tasks are too many to see, it shows when the stage is busy."""
+    stages = staged.shape.stages
     left, width, pitch = 72, 888, max(3, min(26, 400 // stages))
     total = max((timed.end for timed in timeline), default=0) or 1
     by_stage: list[list[Timed]] = [[] for _ in range(stages)]
     for timed in timeline:
-        by_stage[timed.task.chunk % stages].append(timed)
+        by_stage[staged.stage_of(timed.task.chunk)].append(timed)
     is_detailed = len(timeline) <= min(_MOST_TASKS, stages * width // 3)
+    plain_kinds = {traversal_kind(n): traversal_kind(n % 2) for n in range(staged.traversals)}
     paths, labels = defaultdict(list), []
 
     def draw(kind: str, stage: int, start: float, end: float, label: str = "") -> None:
@@ -133,7 +136,7 @@ def timeline_figure(timeline: Sequence[Timed], stages: int) -> Markup:
             labels.append(tag("text", f"stage {stage}", x=0, y=f"{(stage + 0.425) * pitch:g}"))
         if is_detailed:
             for task, start, end in tasks:
-                draw(task.kind.partition(" #")[0], stage, start, end, str(task.microbatch))
+                draw(plain_kinds.get(task.kind, task.kind), stage, start, end, str(task.microbatch))
         else:
             for start, end in _merged(tasks, total * max(6 / width, stages / _MOST_TASKS)):
                 draw("busy", stage, start, end)

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from jax.sharding import NamedSharding
 
 from autoshard.capture.step import Captured
-from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf, Role
-from autoshard.ir.placement import Constraint, Placement
-from autoshard.passes.compile import Partitioned
+from autoshard.ir.placement import Constraint, Placement, Shape
+from autoshard.passes.compilation import Compilation
 from autoshard.report.wording import masked
 
 
@@ -29,7 +29,7 @@ class Input:
     leaf: Leaf
     index: int
     shape: Shape
-    dtype: Any
+    dtype: np.dtype
     placement: Placement
     bytes: int
     stages: tuple[int, ...]
@@ -45,9 +45,9 @@ class Input:
 
 
 def read_inputs(
-    captured: Captured, partitioned: Partitioned, shardings: Sequence[NamedSharding]
+    captured: Captured, compilation: Compilation, shardings: Sequence[NamedSharding]
 ) -> list[Input]:
-    staged, inputs = partitioned.staged, []
+    staged, inputs = compilation.staged, []
     for i, (leaf, value) in enumerate(zip(captured.leaves, captured.graph.inputs, strict=True)):
         parts = staged.stacked.inputs[i] if staged else [i]
         dims = Constraint.from_spec(shardings[i].spec, len(value.shape), "").dims
@@ -60,14 +60,14 @@ def read_inputs(
                 Placement(dims),
                 math.prod(shardings[i].shard_shape(value.shape)) * value.dtype.itemsize,
                 tuple(staged.input_stages[part] for part in parts) if staged else (0,),
-                parts[0] in partitioned.batch,
+                parts[0] in compilation.inputs.batch,
             )
         )
     return inputs
 
 
 def held_bytes(inputs: Iterable[Input]) -> int:
-    """On the device that holds most of them."""
+    """The inputs' bytes on the device that holds most of them."""
     by_stage: Counter[int] = Counter()
     for each in inputs:
         by_stage.update(dict.fromkeys(each.stages, each.bytes))
@@ -95,7 +95,10 @@ class Family:
 
 
 def _slots_by_owner(inputs: Sequence[Input]) -> dict[Input, list[Input]]:
-    """A slot has its parameter's shape, and a path that ends in the parameter's."""
+    """The optimizer state of each parameter.
+
+    A slot has its parameter's shape, and a path that ends in the parameter's.
+    """
     owners: dict[tuple[tuple[str, ...], Shape], list[Input]] = defaultdict(list)
     for each in inputs:
         if each.leaf.role in (Role.PARAMETER, Role.PLAIN) and not each.is_batch:
@@ -111,7 +114,7 @@ def _slots_by_owner(inputs: Sequence[Input]) -> dict[Input, list[Input]]:
 
 
 def fold_inputs(inputs: Sequence[Input]) -> list[Family]:
-    """Largest first."""
+    """Groups the inputs into families, largest first."""
     slots = _slots_by_owner(inputs)
     owned = {slot for found in slots.values() for slot in found}
     families: dict[Any, Family] = defaultdict(lambda: Family([], []))

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from autoshard.capture.carried import is_update_of
 from autoshard.ir.leaves import Role
 from autoshard.ir.origin import Phase
-from autoshard.ir.placement import Axes, group_size
+from autoshard.ir.placement import Axes, divides, group_size
 from autoshard.report.advice import LEAST_SHARE, Advice
 from autoshard.report.causes import axes_argument
+from autoshard.report.estimate import estimate
 from autoshard.report.evidence import Evidence
 from autoshard.report.inputs import Family, Input, held_bytes
 from autoshard.report.wording import counted, folded, listed, location, size
 
+# Guesses at what is worth a reader's attention.
 _LEAST_BYTES = 10**6
 _LARGE_LEAF_BYTES = 32 * 10**6
 
@@ -20,7 +22,7 @@ _LARGE_LEAF_BYTES = 32 * 10**6
 def _free_dim(each: Input, devices: int) -> int | None:
     """The longest dimension that could still be split among so many."""
     free = [d for d, axes in enumerate(each.placement.dims) if not axes]
-    dividing = [d for d in free if each.shape[d] % devices == 0]
+    dividing = [d for d in free if divides(each.shape[d], devices)]
     return max(dividing, key=each.shape.__getitem__, default=None)
 
 
@@ -40,7 +42,7 @@ class _Adviser:
         return tuple(axis for axis in axes if axis not in each.placement.axes)
 
     def _saved(self, inputs: Sequence[Input], axes: Axes) -> float:
-        """By splitting each input over those of `axes` that hold copies of it."""
+        """The bytes saved by splitting each input over those of `axes` that hold copies of it."""
         by_copies = defaultdict(list)
         for each in inputs:
             by_copies[group_size(self._copies(each, axes), self._sizes)].append(each)
@@ -48,13 +50,12 @@ class _Adviser:
 
     def _weights(self) -> list[Family]:
         """Those that the user has asked to keep whole count only when memory is short."""
-        placed = self._evidence.placed
-        weights = set(placed.weights)
+        compilation = self._evidence.compilation
+        weights = set(compilation.inputs.model)
 
         def is_pinned(each: Input) -> bool:
-            return bool(
-                (constraint := placed.annotations.get(each.index)) and constraint.replicated
-            )
+            constraint = compilation.annotations.on(each.index)
+            return bool(constraint and constraint.replicated)
 
         return [
             family
@@ -64,7 +65,7 @@ class _Adviser:
 
     def replicated_leaves(self) -> Iterator[Advice]:
         """Leaves that an axis which splits other weights has passed by."""
-        evidence, sharding = self._evidence, self._evidence.placed.sharding
+        evidence, sharding = self._evidence, self._evidence.compilation.sharding
         weights = self._weights()
         splitting = {axis for family in weights for axis in family.first.placement.axes}
         splitting -= {*evidence.batch_axes, *evidence.stage_axes}
@@ -89,7 +90,7 @@ class _Adviser:
             else:
                 shards = ", ".join(f"{axis!r}: Shard({dim})" for axis in axes)
                 remedy = f"Split it, as with Place({{{folded(family.names)!r}: {{{shards}}}}})."
-                if (pinned := evidence.placed.annotations.get(first.index)) and pinned.closed:
+                if (pinned := evidence.compilation.annotations.on(first.index)) and pinned.closed:
                     remedy = f"Have {pinned.label or 'the earlier plan'} split it over these axes."
             saved = self._saved([*family.members, *family.slots], axes)
             saved += passing * (1 - 1 / devices)
@@ -101,8 +102,11 @@ class _Adviser:
                 yield advice
 
     def replicated_state(self) -> Iterator[Advice]:
-        """Data parallelism keeps copies by choice, which is good as long as they are affordable."""
-        evidence, sharding = self._evidence, self._evidence.placed.sharding
+        """Advises FSDP where copies of the state are too dear.
+
+        Data parallelism keeps copies by choice, which is good as long as they are affordable.
+        """
+        evidence, sharding = self._evidence, self._evidence.compilation.sharding
         is_full = sharding is not None and sharding.strategy.stage == 3
         axes = tuple(
             axis
@@ -147,8 +151,8 @@ class _Adviser:
             is_gradient = maker is not None and maker.origin.phase is Phase.BACKWARD
             return not is_gradient and is_update_of(new, graph.inputs[index], producers)
 
-        made = set(evidence.returned)
-        copied = {i for p, i in captured.carried.items() if p in made and i not in evidence.donated}
+        made = (i for p, i in captured.carried.items() if p not in evidence.compilation.bypassed)
+        copied = set(made).difference(evidence.donated)
         # Donating an argument gives up all of it, so all of it must come back.
         back = {i for p, i in captured.carried.items() if i not in copied or is_replaced(p, i)}
         lost = {
@@ -161,7 +165,7 @@ class _Adviser:
         if held < _LEAST_BYTES:
             return
         donated = sorted({*evidence.donated, *wanted})
-        saved = self._peak - evidence.estimate_donating(donated).peak_bytes
+        saved = self._peak - estimate(evidence.compilation, evidence.mesh, donated).peak_bytes
         names = list(dict.fromkeys(leaves[i].argument for i in wanted))
         positions = tuple(dict.fromkeys(leaves[i].position for i in donated))
         option = f"donate_argnums={positions}"
@@ -181,7 +185,7 @@ class _Adviser:
         if self._evidence.rows_at_a_time != 1:
             split = "more micro-batches" if self._evidence.stage_axes else "Microbatch"
             remedy = f"Run fewer rows at a time, with {split} or a smaller batch"
-        if any(op.origin.phase is Phase.BACKWARD for op in self._evidence.captured.graph.ops):
+        if any(op.phase is Phase.BACKWARD for op in self._evidence.captured.graph.ops):
             remedy += ", or recompute each block with jax.checkpoint if you do not yet"
         problem = f"Activations take {size(held)} of each device."
         yield from self._memory("activations", problem, f"{remedy}.", held)
@@ -196,5 +200,6 @@ def advise_on_memory(evidence: Evidence) -> tuple[list[Advice], set[int]]:
         *adviser.donation(),
         *adviser.activations(),
     ]
-    pinned = {index for index, given in evidence.placed.annotations.items() if given.replicated}
+    constraints = evidence.compilation.annotations.constraints
+    pinned = {index for index, given in constraints.items() if given.replicated}
     return advice, adviser.named | pinned

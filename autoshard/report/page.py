@@ -3,18 +3,15 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 from importlib import resources
-from typing import TYPE_CHECKING
 
 from autoshard.ir.leaves import Role
 from autoshard.ir.placement import group_size
 from autoshard.report import figures, rows, summary
+from autoshard.report.contents import PlanContents
 from autoshard.report.explain import Explanation
 from autoshard.report.inputs import Family, held_bytes
 from autoshard.report.markup import Content, Markup, tag
 from autoshard.report.wording import array_type, counted, duration, listed, ranges, size
-
-if TYPE_CHECKING:
-    from autoshard.report.plan import Plan
 
 _LEAST_ROWS, _MOST_ROWS = 8, 40
 _MOST_BARS = 16
@@ -31,7 +28,7 @@ def _table(
     numbers: Collection[int],
     explanations: Sequence[Explanation] = (),
 ) -> Markup:
-    """With explanations, a row's first cell opens one below the row."""
+    """An HTML table. With explanations, a row's first cell opens one below the row."""
     body = []
     for i, (first, *cells) in enumerate(found[:_MOST_ROWS]):
         if explanations:
@@ -66,21 +63,20 @@ def _section(title: str, remark: str, *content: Content) -> Markup:
     return tag("section", tag("h3", title, " ", tag("span.quiet", remark)), content)
 
 
-def _headline(plan: "Plan") -> Markup:
+def _headline(plan: PlanContents) -> Markup:
     def card(name: str, figure: str, below: str, state: str = "") -> Markup:
         return tag(f"div.card{state}", tag("small", name), tag("b", figure), tag("small", below))
 
     memory = f"of {size(plan.hardware.memory_bytes)}: {summary.verdict(plan)}"
-    step, _, rate = summary.pace(plan).partition(" a step")
     return tag(
         "div.cards",
         card("Peak memory", size(plan.peak_bytes), memory, "" if plan.fits else ".bad"),
-        card("Step", step, rate.lstrip(", ")),
+        card("Step", duration(plan.step_seconds), summary.throughput(plan)),
         card("Sent in a step", size(plan.sent_bytes), "by the busiest device"),
     )
 
 
-def _advice(plan: "Plan") -> Content:
+def _advice(plan: PlanContents) -> Content:
     items = [
         tag("li", f"{a.problem} ", tag("b", a.remedy), tag("span.quiet", f" ({summary.stake(a)})"))
         for a in plan.advice[:_MOST_ROWS]
@@ -88,7 +84,7 @@ def _advice(plan: "Plan") -> Content:
     return _section("Advice", "costliest first", tag("ol", items)) if items else ()
 
 
-def _role(plan: "Plan", axis: str) -> str:
+def _role(plan: PlanContents, axis: str) -> str:
     evidence = plan._evidence
     if plan.mesh.shape[axis] == 1 or axis in evidence.idle_axes:
         return "splits nothing"
@@ -102,7 +98,7 @@ def _role(plan: "Plan", axis: str) -> str:
     return f"splits {listed(list(kinds)) or 'values inside the step'}"
 
 
-def _mesh(plan: "Plan") -> Markup:
+def _mesh(plan: PlanContents) -> Markup:
     roles = (
         tag("p", figures.axis_chip(plan.mesh, axis), f" of size {devices} {_role(plan, axis)}")
         for axis, devices in plan.mesh.shape.items()
@@ -110,8 +106,11 @@ def _mesh(plan: "Plan") -> Markup:
     return _section("Mesh", "numbers are device ids", roles, figures.mesh_figure(plan.mesh))
 
 
-def _memory(plan: "Plan") -> Markup:
-    """A step that is far from filling the device is drawn to its own scale."""
+def _memory(plan: PlanContents) -> Markup:
+    """The section on memory.
+
+    A step that is far from filling the device is drawn to its own scale.
+    """
     stages, capacity = plan._evidence.estimate.stages, plan.hardware.memory_bytes
     full = max(plan.peak_bytes, capacity if plan.peak_bytes > capacity / 10 else 1)
     stride, lines = -(-len(stages) // _MOST_BARS), []
@@ -133,26 +132,27 @@ def _bars(lines: Iterable[Sequence[Content]]) -> Markup:
     return tag("div.bars", (tag("div", cell, " ") for line in lines for cell in line))
 
 
-def _time(plan: "Plan") -> Content:
+def _time(plan: PlanContents) -> Content:
     parts = summary.seconds_by_part(plan._evidence.estimate)
     line = "a step", figures.bar(parts, plan.step_seconds, duration), duration(plan.step_seconds)
     remark = "on the busiest stage" if plan.pipeline else ""
     return _section("Time", remark, _bars([line]), figures.legend(parts, duration))
 
 
-def _pipeline(plan: "Plan") -> Content:
+def _pipeline(plan: PlanContents) -> Content:
     if plan.pipeline is None:
         return ()
-    estimate = plan._evidence.estimate
+    estimate, staged = plan._evidence.estimate, plan._evidence.compilation.staged
+    assert staged is not None
     return _section(
         "Pipeline",
         summary.schedule(plan.pipeline),
-        figures.timeline_figure(estimate.timeline, len(plan.pipeline.stages)),
+        figures.timeline_figure(estimate.timeline, staged),
         _table(rows.STAGE_HEADER, rows.stage_rows(plan.pipeline, estimate), (1, 2, 3, 4)),
     )
 
 
-def _placement_row(plan: "Plan", family: Family) -> list[Content]:
+def _placement_row(plan: PlanContents, family: Family) -> list[Content]:
     first, mesh = family.first, plan.mesh
     dims = [[figures.axis_chip(mesh, a) for a in axes] or "-" for axes in first.placement.dims]
     lies = ["[", [[", " * bool(d), axes] for d, axes in enumerate(dims)], "]"]
@@ -171,7 +171,7 @@ def _placement_row(plan: "Plan", family: Family) -> list[Content]:
     ]
 
 
-def _placements(plan: "Plan") -> Markup:
+def _placements(plan: PlanContents) -> Markup:
     families = plan._evidence.families
     shown = families[:_MOST_ROWS]
     header = ("leaf", "type", "", "placement", "copies", "a device", "optimizer")
@@ -185,7 +185,7 @@ def _placements(plan: "Plan") -> Markup:
     )
 
 
-def _collectives(plan: "Plan") -> Markup:
+def _collectives(plan: PlanContents) -> Markup:
     if not (groups := rows.fold_collectives(plan.collectives)):
         return _section("Collectives", "none")
     shown, most = groups[:_MOST_ROWS], groups[0].sent_bytes or 1
@@ -210,20 +210,20 @@ def _collectives(plan: "Plan") -> Markup:
     return _section("Collectives", summary.traffic(plan), tables, _rest(groups))
 
 
-def _fallbacks(plan: "Plan") -> Markup:
+def _fallbacks(plan: PlanContents) -> Markup:
     if not plan.fallbacks:
         return _section("Fallbacks", "none")
     header, found = ("operation", "whole", "sends", "why"), rows.fallback_rows(plan.fallbacks)
     return _section("Fallbacks", "every device runs these whole", _table(header, found, (1, 2)))
 
 
-def _notes(plan: "Plan") -> Content:
+def _notes(plan: PlanContents) -> Content:
     notes = rows.fold_notes(plan.notes)
     shown = tag("ul", (tag("li", note) for note in notes[:_MOST_ROWS]))
     return _section("Notes", "", shown, _rest(notes)) if notes else ()
 
 
-def format_fragment(plan: "Plan") -> Markup:
+def format_fragment(plan: PlanContents) -> Markup:
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     about = f"Estimates for {plan.hardware.name}. Batch: {summary.batch(plan)}."
     sections = (_advice, _mesh, _memory, _time, _pipeline, _placements, _collectives, _fallbacks)
@@ -239,7 +239,7 @@ def format_fragment(plan: "Plan") -> Markup:
     )
 
 
-def format_page(plan: "Plan") -> str:
+def format_page(plan: PlanContents) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -1,16 +1,18 @@
 """What a plan says of a pipeline's stages, schedule and transfers."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autoshard.ir.collectives import Move
 from autoshard.ir.flops import flops
 from autoshard.ir.printer import format_type
-from autoshard.passes.pipeline.programs import FINISH, StageProgram
-from autoshard.passes.pipeline.schedules import Timed, idle_share
-from autoshard.passes.pipeline.script import Send
-from autoshard.passes.pipeline.stages import Staged
+from autoshard.ir.schedules import Timed, idle_share
+from autoshard.passes.analysis.inputs import Inputs
+from autoshard.passes.compilation import Compilation
+from autoshard.passes.pipeline.programs import FINISH
+from autoshard.passes.pipeline.script import Send, write_script
+from autoshard.passes.pipeline.staged import Staged
 from autoshard.report.traffic import Collective
 
 
@@ -48,77 +50,46 @@ class PipelinePlan:
     idle_share: float
 
 
-def runs_of(program: StageProgram, staged: Staged) -> int:
-    return staged.shape.microbatches if program.work else 1
-
-
-def read_transfers(staged: Staged, sends: Iterable[Send], definition: str) -> list[Collective]:
-    """Each value that a stage sends, given every send of a step."""
-    names = {
-        value: leaf.name for value, leaf in zip(staged.inputs, staged.stacked.leaves, strict=True)
-    }
+def read_transfers(compilation: Compilation, staged: Staged) -> list[Collective]:
+    """Each value that a stage sends in a step."""
+    leaves = dict(zip(staged.inputs, compilation.inputs.leaves, strict=True))
     origins = {
         v: op.origin for program in staged.programs for op in program.ops for v in op.outputs
     }
-    transfers = []
+    script = write_script(staged, spans_processes=compilation.target.processes > 1)
+    sends = (action for action in script.actions if isinstance(action, Send))
     sent = Counter(
-        (s.sender, s.source, s.target, value, bool(s.results)) for s in sends for value in s.values
+        (s.sender, s.source, s.target, v, bool(s.results)) for s in sends for v in s.values
     )
+    transfers = []
     for (sender, source, target, value, is_result), count in sent.items():
-        what = f"{format_type(value)} from {sender.name}" if sender else names[value]
+        what = f"{format_type(value)} from {sender.name}" if sender else leaves[value].name
         origin = origins.get(value)
-        where = (origin.source, origin.module) if origin and origin.traceback else (definition, "")
+        origin = origin if origin and origin.traceback else compilation.definition
         reason = f"stage {source} sends {what} to stage {target}"
         reason += ", so that every process can read that result" * is_result
-        size = value.nbytes
+        amounts, told = (
+            (value.nbytes, count, value.nbytes * count),
+            (origin.source, origin.module, reason),
+        )
         transfers.append(
-            Collective(
-                Move.PERMUTE.value,
-                staged.axes,
-                size,
-                count,
-                size * count,
-                *where,
-                reason,
-                False,
-                source,
-            )
+            Collective(Move.PERMUTE.value, staged.axes, *amounts, *told, False, source)
         )
     return transfers
 
 
-def read_pipeline(staged: Staged, transfers: Iterable[Collective]) -> PipelinePlan:
-    sent: Counter[int | None] = Counter()
-    for transfer in transfers:
-        sent[transfer.stage] += transfer.sent_bytes
-    used = {
-        value
-        for program in staged.programs
-        if program.part != FINISH
-        for value in program.graph.inputs
-    }
+def read_pipeline(inputs: Inputs, staged: Staged, transfers: Sequence[Collective]) -> PipelinePlan:
+    """The plan's account of the stages."""
+    used = {value for p in staged.programs if p.part != FINISH for value in p.graph.inputs}
+    weights = [index for index in inputs.model if staged.inputs[index] in used]
     stages = []
     for stage in range(staged.shape.stages):
-        held = [
-            i
-            for i in staged.weights
-            if staged.input_stages[i] == stage and staged.inputs[i] in used
-        ]
-        work = sum(
-            runs_of(p, staged) * sum(map(flops, p.graph.ops))
-            for p in staged.programs
-            if p.stage == stage
-        )
-        names = tuple(staged.stacked.leaves[index].name for index in held)
-        stages.append(
-            Stage(names, sum(staged.inputs[index].nbytes for index in held), work, sent[stage])
-        )
-    shape, timeline = staged.shape, tuple(staged.timeline)
-    return PipelinePlan(
-        staged.schedule,
-        shape.microbatches,
-        shape.chunks,
-        tuple(stages),
-        timeline,
-        idle_share(timeline, shape.stages),
-    )
+        held = [index for index in weights if staged.input_stages[index] == stage]
+        programs = [program for program in staged.programs if program.stage == stage]
+        work = sum(staged.runs_of(p) * sum(map(flops, p.graph.ops)) for p in programs)
+        sent = sum(transfer.sent_bytes for transfer in transfers if transfer.stage == stage)
+        names = tuple(inputs.leaves[index].name for index in held)
+        stages.append(Stage(names, sum(staged.inputs[index].nbytes for index in held), work, sent))
+    name, shape, timeline = staged.schedule.name, staged.shape, tuple(staged.timeline)
+    idle = idle_share(timeline, shape.stages)
+    return PipelinePlan(name, shape.microbatches, shape.chunks, tuple(stages), timeline, idle)

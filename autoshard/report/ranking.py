@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import Any, NamedTuple, TypeVar, overload
 
-from autoshard.planner.auto.choice import as_code
 from autoshard.report.markup import Markup, tag
 from autoshard.report.terminal import paragraph, render, table
 from autoshard.report.wording import duration, size
-from autoshard.strategies import Strategy
+from autoshard.strategies import Strategy, as_code
 
 Found = TypeVar("Found")
 

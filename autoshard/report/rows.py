@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autoshard.planner.estimate import Estimate
-from autoshard.planner.memory import Memory
+from autoshard.cost.memory import Memory
+from autoshard.report.estimate import Estimate
 from autoshard.report.inputs import Family, held_bytes
 from autoshard.report.pipeline import PipelinePlan
 from autoshard.report.traffic import Collective, Fallback
@@ -57,19 +57,17 @@ class Traffic:
 
     @property
     def where(self) -> str:
-        """Members from several places have a reason that names their unit."""
-        places = {(masked(member.module), member.source) for member in self.members}
-        return (
-            "" if len(places) > 1 else _where([m.module for m in self.members], self.first.source)
-        )
+        """Members from several lines have a reason that names their unit."""
+        lines = {(masked(member.module), member.source) for member in self.members}
+        return "" if len(lines) > 1 else _where([m.module for m in self.members], self.first.source)
 
 
 def fold_collectives(collectives: Sequence[Collective]) -> list[Traffic]:
-    """Costliest first."""
+    """Groups like collectives into rows, costliest first."""
     groups = defaultdict(list)
     for c in collectives:
-        place = None if c.reason.startswith("FSDP") else (masked(c.module), c.source)
-        groups[c.kind, c.axes, masked(c.reason), place].append(c)
+        line = None if c.unit else (masked(c.module), c.source)
+        groups[c.kind, c.axes, masked(c.reason), line].append(c)
     return sorted(map(Traffic, groups.values()), key=lambda traffic: -traffic.sent_bytes)
 
 
@@ -101,7 +99,10 @@ STAGE_HEADER = ("stage", "parameters", "peak", "FLOPs", "sends", "holds")
 
 
 def stage_rows(pipeline: PipelinePlan, estimate: Estimate) -> list[list[str]]:
-    """In a long pipeline, neighbours with equally many parameters share a row: their largest."""
+    """The table of stages.
+
+    In a long pipeline, neighbours with equally many parameters share a row: their largest.
+    """
     rows, mean = [], sum(stage.flops for stage in pipeline.stages) / len(pipeline.stages) or 1
     is_long = len(pipeline.stages) > _MOST_UNFOLDED_STAGES
     runs = itertools.groupby(

@@ -1,48 +1,46 @@
 """The sentences that the text, the page and a comparison all say."""
 
-from typing import TYPE_CHECKING
-
 from jax.sharding import Mesh
 
-from autoshard.planner.estimate import Estimate
 from autoshard.report.advice import Advice
+from autoshard.report.contents import PlanContents
+from autoshard.report.estimate import Estimate
 from autoshard.report.evidence import Evidence
 from autoshard.report.inputs import held_bytes
 from autoshard.report.pipeline import PipelinePlan
 from autoshard.report.wording import duration, listed, number, size
-
-if TYPE_CHECKING:
-    from autoshard.report.plan import Plan
 
 
 def mesh_shape(mesh: Mesh) -> str:
     return " x ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
 
 
-def title(plan: "Plan") -> str:
+def title(plan: PlanContents) -> str:
     kind, count = plan.mesh.devices.flat[0].device_kind, plan.mesh.size
     devices = f"{count:,} {kind} device{'s' * (count > 1)}"
     return f"Plan for {mesh_shape(plan.mesh)} ({devices}), lowered to {plan.lowering}"
 
 
-def batch(plan: "Plan") -> str:
+def batch(plan: PlanContents) -> str:
     return listed(plan.batch, 8) or "not split"
 
 
-def peak(plan: "Plan") -> str:
+def peak(plan: PlanContents) -> str:
     return f"{size(plan.peak_bytes)} of {size(plan.hardware.memory_bytes)} on the fullest device"
 
 
-def verdict(plan: "Plan") -> str:
+def verdict(plan: PlanContents) -> str:
     excess = plan.peak_bytes - plan.hardware.memory_bytes
     return "fits" if plan.fits else f"does not fit, by {size(excess)}"
 
 
-def pace(plan: "Plan") -> str:
-    step = f"{duration(plan.step_seconds)} a step"
-    if (rate := plan.tokens_per_second) is None:
-        return step
-    return f"{step}, {number(rate)} tokens/s ({number(rate / plan.mesh.size)} a device)"
+def throughput(plan: PlanContents) -> str:
+    rate = plan.tokens_per_second
+    return f"{number(rate)} tokens/s ({number(rate / plan.mesh.size)} a device)" if rate else ""
+
+
+def pace(plan: PlanContents) -> str:
+    return ", ".join(filter(None, (f"{duration(plan.step_seconds)} a step", throughput(plan))))
 
 
 def seconds_by_part(estimate: Estimate) -> dict[str, float]:
@@ -73,7 +71,7 @@ def inputs(evidence: Evidence) -> str:
     return f"{size(held_bytes(evidence.inputs))} of inputs on {where}"
 
 
-def traffic(plan: "Plan") -> str:
+def traffic(plan: PlanContents) -> str:
     predicted = ", predicted: XLA partitions this program" if plan.lowering == "jit" else ""
     return f"the busiest device sends {size(plan.sent_bytes)} a step{predicted}"
 

@@ -41,7 +41,7 @@ def table(
 
 
 def render(sections: Iterable[Sequence[RenderableType]]) -> Printout:
-    """With a blank line between sections, at the terminal's width or 100 columns."""
+    """Joins sections with blank lines, at the terminal's width or 100 columns."""
     width = max(_NARROWEST, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST))
     written = io.StringIO()
     console = Console(

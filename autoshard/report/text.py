@@ -1,18 +1,15 @@
 """A plan as text for a terminal. Repeated layers share a row, and small rows are summed."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
 from autoshard.report import rows, summary
+from autoshard.report.contents import PlanContents
 from autoshard.report.evidence import Evidence
 from autoshard.report.inputs import held_bytes
 from autoshard.report.terminal import paragraph, render, table
 from autoshard.report.wording import array_type, counted, size
-
-if TYPE_CHECKING:
-    from autoshard.report.plan import Plan
 
 Section = list[RenderableType]
 
@@ -24,7 +21,7 @@ def _rest(hidden: Sequence[object], what: str) -> Section:
     return [paragraph(f"... and {len(hidden)} more {what}", 2)] if hidden else []
 
 
-def _estimates(plan: "Plan") -> Section:
+def _estimates(plan: PlanContents) -> Section:
     parts = [f"{name} {size(n)}" for name, n in rows.memory_parts(plan.memory).items() if n]
     return [
         paragraph(f"Estimates for {plan.hardware.name}"),
@@ -39,7 +36,7 @@ def _estimates(plan: "Plan") -> Section:
     ]
 
 
-def _stages(plan: "Plan") -> Section:
+def _stages(plan: PlanContents) -> Section:
     if plan.pipeline is None:
         return []
     found = rows.stage_rows(plan.pipeline, plan._evidence.estimate)
@@ -72,7 +69,7 @@ def _placements(evidence: Evidence) -> Section:
     ]
 
 
-def _collectives(plan: "Plan") -> Section:
+def _collectives(plan: PlanContents) -> Section:
     if not plan.collectives:
         return [paragraph("Collectives: none")]
     groups = rows.fold_collectives(plan.collectives)
@@ -95,7 +92,7 @@ def _collectives(plan: "Plan") -> Section:
     ]
 
 
-def _fallbacks(plan: "Plan") -> Section:
+def _fallbacks(plan: PlanContents) -> Section:
     if not plan.fallbacks:
         return [paragraph("Fallbacks: none")]
     found = rows.fallback_rows(plan.fallbacks)
@@ -106,14 +103,14 @@ def _fallbacks(plan: "Plan") -> Section:
     ]
 
 
-def _notes(plan: "Plan") -> Section:
+def _notes(plan: PlanContents) -> Section:
     if not (notes := rows.fold_notes(plan.notes)):
         return []
     shown = table(["-", note] for note in notes[:_MOST_ROWS])
     return [paragraph("Notes"), shown, *_rest(notes[_MOST_ROWS:], "in plan.notes")]
 
 
-def _advice(plan: "Plan") -> Section:
+def _advice(plan: PlanContents) -> Section:
     if not plan.advice:
         return []
     shown = enumerate(plan.advice[: _MOST_ROWS // 2], 1)
@@ -122,7 +119,7 @@ def _advice(plan: "Plan") -> Section:
     return [paragraph("Advice"), table(found, numbers=(0,)), *_rest(hidden, "in plan.advice")]
 
 
-def format_plan(plan: "Plan") -> str:
+def format_plan(plan: PlanContents) -> str:
     return render(
         [
             [paragraph(summary.title(plan)), paragraph(f"Batch: {summary.batch(plan)}")],

@@ -1,18 +1,18 @@
 """Reads the collectives and fallbacks off a partitioned program."""
 
-import math
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from autoshard.ir.collectives import Move, collective_kind, named_axes, ring_traffic
+from autoshard.ir.collectives import SUMS, Move, collective_kind, named_axes, ring_traffic
 from autoshard.ir.graph import Graph, Op
 from autoshard.ir.loops import runs
-from autoshard.ir.placement import Axes, AxisSizes, group_size
-from autoshard.passes.compile import Partitioned
-from autoshard.passes.reasons import Change
-from autoshard.report.wording import on_mesh
+from autoshard.ir.placement import group_size
+from autoshard.passes.compilation import Compilation
+from autoshard.passes.sharding.layout import Layout
+from autoshard.report.reasons import reason_for
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Collective:
         source: The user's `file:line`.
         predicted: Whether XLA partitions the program, and so may choose otherwise.
         stage: In a pipeline, the stage that runs or sends it.
+        unit: The FSDP unit whose weights, gradients or update it moves.
     """
 
     kind: str
@@ -39,6 +40,7 @@ class Collective:
     reason: str
     predicted: bool
     stage: int | None = None
+    unit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -59,67 +61,50 @@ class Fallback:
 
 
 def _wire_bytes(op: Op, kind: Move, platform: str) -> int:
-    total = 0
-    for value in op.outputs:
-        keeps_width = isinstance(op.name, Move) and kind not in (
-            Move.ALL_REDUCE,
-            Move.REDUCE_SCATTER,
-        )
-        keeps_width |= op.params.get("reduction", "sum") != "sum"
-        widened = platform == "cpu" and value.dtype == jnp.bfloat16 and not keeps_width
-        total += 4 * math.prod(value.shape) if widened else value.nbytes
-    return total
+    """The size of its results as they travel. XLA:CPU widens bfloat16, unless we send bits."""
+    is_extreme = op.params.get("reduction", "sum") != "sum"
+    sends_bits = is_extreme or (isinstance(op.name, Move) and kind not in SUMS)
+    widens = platform == "cpu" and not sends_bits
+    return sum(v.nbytes * (2 if widens and v.dtype == jnp.bfloat16 else 1) for v in op.outputs)
 
 
-def _axes(op: Op, sizes: AxisSizes) -> Axes:
-    return tuple(axis for axis in named_axes(op) if axis in sizes)
-
-
-def read_traffic(
-    partitioned: Partitioned, platform: str, predicted: bool
-) -> tuple[list[Collective], list[Op], list[Fallback]]:
-    """The collectives, the operation that each one is, and the fallbacks."""
-    layout = partitioned.layout
-    collectives, movers = [], []
-    gathered_for: dict[Op | None, int] = defaultdict(int)
-    graphs: list[tuple[Graph, int, int | None]] = [(partitioned.local, 1, None)]
-    if staged := partitioned.staged:
-        graphs = [
-            (p.graph, staged.shape.microbatches if p.work else 1, p.stage) for p in staged.programs
-        ]
-    for op, count, note, stage in (
-        (*run, stage) for graph, times, stage in graphs for run in runs(graph, times)
-    ):
-        kind = collective_kind(op)
-        if kind is None or not count:
-            continue
-        axes, size = _axes(op, layout.sizes), _wire_bytes(op, kind, platform)
-        sent = round(count * ring_traffic(kind, size, group_size(axes, layout.sizes)))
-        reason = op.facts if isinstance(op.facts, str) else f"{op.name} in the step's own shard_map"
-        if isinstance(op.facts, Change):
-            reason = on_mesh(op.facts.explain(kind, axes))
-            gathered_for[op.facts.user] += sent if kind is not Move.ALL_REDUCE else 0
-        source, module = op.origin.source, op.origin.module
-        movers.append(op)
-        collectives.append(
-            Collective(
-                kind.value, axes, size, count, sent, source, module, reason + note, predicted, stage
+def read_collectives(
+    compilation: Compilation, platform: str, predicted: bool
+) -> list[tuple[Collective, Op]]:
+    """Each collective that runs, with the operation that it is."""
+    layout, found = compilation.layout, []
+    graphs: list[tuple[Graph, int, int | None]] = [(compilation.local, 1, None)]
+    if staged := compilation.staged:
+        graphs = [(p.graph, staged.runs_of(p), p.stage) for p in staged.programs]
+    for graph, times, stage in graphs:
+        for op, count, doubt in runs(graph, times):
+            if not count or (kind := collective_kind(op)) is None:
+                continue
+            axes = tuple(axis for axis in named_axes(op) if axis in layout.sizes)
+            size, bucket = _wire_bytes(op, kind, platform), op.attributes.bucket
+            sent = round(count * ring_traffic(kind, size, group_size(axes, layout.sizes)))
+            told = op.origin.source, op.origin.module, reason_for(op, layout, doubt)
+            unit = bucket.unit if bucket else None
+            found.append(
+                (Collective(kind.value, axes, size, count, sent, *told, predicted, stage, unit), op)
             )
-        )
+    return found
+
+
+def read_fallbacks(layout: Layout, collectives: Iterable[tuple[Collective, Op]]) -> list[Fallback]:
+    """The operations that run whole, with what the `collectives` send for each."""
+    sent_for: Counter[Op | None] = Counter()
+    for collective, mover in collectives:
+        if mover.attributes.change and mover.name != Move.ALL_REDUCE:
+            sent_for[mover.attributes.change.user] += collective.sent_bytes
     fallbacks = []
     on_one_device = group_size(layout.sizes, layout.sizes) == 1
     for op, rule in layout.rules.items():
         arrays = [value for value in (*op.inputs, *op.outputs) if value.shape]
         if rule.fallback and arrays and not (on_one_device or op.origin.manual):
-            size = sum(value.nbytes for value in arrays)
-            fallbacks.append(
-                Fallback(
-                    op.name,
-                    op.origin.source,
-                    op.origin.module,
-                    rule.fallback,
-                    size,
-                    gathered_for[op],
-                )
+            size, where = (
+                sum(value.nbytes for value in arrays),
+                (op.origin.source, op.origin.module),
             )
-    return collectives, movers, fallbacks
+            fallbacks.append(Fallback(op.name, *where, rule.fallback, size, sent_for[op]))
+    return fallbacks

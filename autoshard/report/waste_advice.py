@@ -4,17 +4,17 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
+from autoshard.cost.kernels import fuse
+from autoshard.cost.timing import time_program, unfused_seconds
+from autoshard.hardware.links import Links
 from autoshard.ir.collectives import Move
-from autoshard.ir.flops import ATTENTION, PRODUCTS, VIEWS
-from autoshard.ir.graph import Op, Value
+from autoshard.ir.flops import ATTENTION, PRODUCTS
+from autoshard.ir.graph import Change, Op, Value
 from autoshard.ir.loops import runs
+from autoshard.ir.operations import VIEWS, Intrinsic
 from autoshard.ir.placement import Axes, Placement, group_size
 from autoshard.ir.time_axis import TIME
-from autoshard.passes.flow import Kind, Node
-from autoshard.passes.reasons import Change
-from autoshard.planner.kernels import fuse
-from autoshard.planner.links import Links
-from autoshard.planner.timing import time_program, unfused_seconds
+from autoshard.passes.analysis.flow import Node, NodeKind
 from autoshard.report.advice import LEAST_SHARE, Advice
 from autoshard.report.evidence import Evidence
 from autoshard.report.traffic import Collective
@@ -27,8 +27,8 @@ _HEAVY = frozenset({*PRODUCTS, *ATTENTION, *OF_MATRICES, "sort", "top_k", "fft",
 
 class _Waste:
     def __init__(self, evidence: Evidence, collectives: Sequence[Collective]) -> None:
-        self._evidence, self._layout = evidence, evidence.partitioned.layout
-        self._lineage, self._estimate = evidence.lineage, evidence.estimate
+        self._evidence, self._layout = evidence, evidence.compilation.layout
+        self._lineage, self._estimate = evidence.compilation.lineage, evidence.estimate
         self._links = Links.of(evidence.mesh, evidence.estimate.hardware, evidence.stage_axes)
         self._traffic = list(zip(collectives, evidence.movers, strict=True))
 
@@ -46,10 +46,12 @@ class _Waste:
         return value in lineage.from_data and not lineage.is_update(lineage.flow.producers[value])
 
     def _gathers_activations(self, change: Change, axes: Axes) -> bool:
-        """Attention needs every key, so only other work counts along a sequence's axes."""
-        if not self._is_activation(change.value) or (
-            change.user_rule and change.user_rule.fallback
-        ):
+        """Whether a gather undoes the batch's split.
+
+        Attention needs every key, so only other work counts along a sequence's axes.
+        """
+        rule = self._layout.rules.get(change.user) if change.user else None
+        if not self._is_activation(change.value) or (rule and rule.fallback):
             return False
         is_attention = change.user is not None and change.user.name in (*PRODUCTS, *ATTENTION)
         split = self._evidence.row_axes if is_attention else self._evidence.batch_axes
@@ -58,15 +60,15 @@ class _Waste:
     @functools.cached_property
     def _activation_gathers(self) -> list[tuple[Collective, Change]]:
         return [
-            (collective, mover.facts)
+            (collective, change)
             for collective, mover in self._traffic
-            if mover and mover.name == Move.ALL_GATHER and isinstance(mover.facts, Change)
-            if self._gathers_activations(mover.facts, collective.axes)
+            if mover and mover.name == Move.ALL_GATHER and (change := mover.attributes.change)
+            if self._gathers_activations(change, collective.axes)
         ]
 
     def _gathers_by_hand(self) -> Iterator[Collective]:
         """Those of the user's own shard_map."""
-        ops = (op for op in self._evidence.partitioned.whole.walk() if op.origin.manual)
+        ops = (op for op in self._evidence.compilation.graph.walk() if op.origin.manual)
         origins = {op.origin for op in ops if any(map(self._is_activation, op.inputs))}
         for collective, mover in self._traffic:
             is_own = mover and mover.name.startswith("all_gather") and mover.origin in origins
@@ -93,7 +95,7 @@ class _Waste:
     def _placements(self, node: Node) -> list[Placement]:
         return [
             *(self._layout.needed[use] for use in node.uses),
-            *map(self._layout.of, node.results),
+            *map(self._layout.of, node.outputs),
         ]
 
     @functools.cached_property
@@ -101,16 +103,16 @@ class _Waste:
         """Each operation's part of the time that a device computes."""
         sizes, counts = (
             self._layout.sizes,
-            {op: n for op, n, _ in runs(self._evidence.partitioned.whole)},
+            {op: n for op, n, _ in runs(self._evidence.compilation.graph)},
         )
         work = {}
         for node in self._lineage.flow.nodes:
-            if node.kind is not Kind.OP or node.op is None or node.op.name in VIEWS:
+            if node.kind is not NodeKind.OP or node.op is None or node.op.name in VIEWS:
                 continue
             placements = self._placements(node)
-            pairs = zip((*node.operands, *node.results), placements, strict=True)
+            pairs = zip((*node.inputs, *node.outputs), placements, strict=True)
             shards = tuple(Value(p.local_shape(v.shape, sizes), v.dtype) for v, p in pairs)
-            local = node.op.rewired(shards[: len(node.operands)], shards[len(node.operands) :])
+            local = node.op.rewired(shards[: len(node.inputs)], shards[len(node.inputs) :])
             passes = sizes[TIME] if any(TIME in p.axes for p in placements) else 1
             work[node] = passes * counts[node.op] * unfused_seconds(local, self._estimate.hardware)
         scale = self._estimate.compute_seconds / (sum(work.values()) or 1)
@@ -137,11 +139,11 @@ class _Waste:
         gathered = {change.value for _, change in self._activation_gathers}
         found = set()
         for node in self._lineage.flow.nodes:
-            if node.kind is not Kind.INPUT and not gathered.isdisjoint(node.operands):
+            if node.kind is not NodeKind.INPUT and not gathered.isdisjoint(node.inputs):
                 axes = {axis for placement in self._placements(node) for axis in placement.axes}
                 if not axes.issuperset(self._evidence.row_axes):
                     found.add(node)
-                    gathered.update(node.results)
+                    gathered.update(node.outputs)
         return found
 
     def _gathered_at(self, axes: Axes) -> str:
@@ -175,8 +177,8 @@ class _Waste:
         return loop.params["length"] * time_program(kernels, self._links).seconds
 
     def second_pass(self) -> Iterator[Advice]:
-        ops = () if self._evidence.stage_axes else self._evidence.partitioned.local.ops
-        loops = [op for op in ops if op.name == "microbatches"]
+        ops = () if self._evidence.stage_axes else self._evidence.compilation.local.ops
+        loops = [op for op in ops if op.name == Intrinsic.MICROBATCHES]
         passes = [op for op in loops if any(o.name in PRODUCTS for o in op.regions[0].walk())]
         for loop in passes[:-1]:
             yield from self._advice(
@@ -189,9 +191,9 @@ class _Waste:
             )
 
     def gathers_in_loops(self) -> Iterator[Advice]:
-        sharding = self._evidence.placed.sharding
+        sharding = self._evidence.compilation.sharding
         origins = {loop.origin for loop in sharding.gathering_loops} if sharding else ()
-        for loop in self._evidence.partitioned.local.walk() if origins else ():
+        for loop in self._evidence.compilation.local.walk() if origins else ():
             if loop.origin in origins and loop.regions:
                 inside = set(loop.regions[-1].walk())
                 gathers = [c for c, m in self._traffic if m in inside and c.kind == Move.ALL_GATHER]
@@ -204,7 +206,7 @@ class _Waste:
                 )
 
     def _work_in(self, op: Op) -> float:
-        inside = (inner for region in op.regions for inner in region.walk())
+        inside = op.inner_ops()
         return sum(self._work_by_op.get(each, 0.0) for each in (op, *inside))
 
     @functools.cached_property
@@ -214,10 +216,10 @@ class _Waste:
     def rewritten_control_flow(self) -> Iterator[Advice]:
         """Conds that run every branch, and loops that run again for their effects."""
         branches: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-        for op in self._evidence.partitioned.whole.walk():
+        for op in self._evidence.compilation.graph.walk():
             if branch := op.origin.branch:
                 branches[branch[0].source][branch[1]] += self._work_in(op)
-            if "is_rerun" in op.params:
+            if op.attributes.is_rerun:
                 yield from self._advice(
                     "repeated",
                     f"The {op.name} at {location(op.origin.source)} runs a second time, so that "

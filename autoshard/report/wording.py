@@ -6,24 +6,17 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
+import numpy as np
 from rich.filesize import decimal
-
-from autoshard.ir.time_axis import TIME
 
 _INDEX = re.compile(r"(?<![^._ ])\d+(?![^., :])")
 _DTYPE = re.compile(r"^(b?f|u|i|c)(?:loat|int|nt|omplex)(?=\d)")
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that a name cannot steer a terminal."""
+    """The text with control characters spelled out, so that a name cannot steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def on_mesh(text: str) -> str:
-    """Drops micro-batching's axis from the placements in a text, since it is no mesh axis."""
-    return text.replace(f"*{TIME}", "").replace(f"{TIME}*", "").replace(TIME, "-")
 
 
 def masked(name: str) -> str:
@@ -87,7 +80,7 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def array_type(shape: Sequence[int], dtype: Any) -> str:
+def array_type(shape: Sequence[int], dtype: np.dtype) -> str:
     """Like "f32[64,256]"."""
     short = _DTYPE.sub(r"\1", str(dtype))
     return f"{short}[{','.join(map(str, shape))}]"

@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from autoshard.ir.placement import group_size
+from autoshard.ir.placement import divides, group_size
 from autoshard.report.advice import LEAST_SHARE, Advice
 from autoshard.report.causes import axes_argument
 from autoshard.report.evidence import Evidence
 from autoshard.report.pipeline import PipelinePlan
 from autoshard.report.traffic import Fallback
 from autoshard.report.wording import layer_of, location, size
+from autoshard.rules.registry import MAKERS
 
+# Guesses at what is worth a reader's attention.
 _LEAST_STAGE_GAIN = 0.1
 _LARGE_BUBBLE = 0.3
 _LEAST_MICROBATCH_SECONDS = 2e-3  # Below this, starting more tasks costs what it gains.
@@ -45,7 +47,7 @@ def _fallbacks(evidence: Evidence, fallbacks: Sequence[Fallback]) -> Iterator[Ad
             "fallback",
             f"{operation} at {location(source)} runs on whole arrays on every device{gathers}.",
             "Give it a rule with register_rule, or wrap it in local_map."
-            if "register_rule" in reason
+            if operation not in MAKERS
             else f"Remove the cause: {reason}.",
             "time" if time > memory else "memory",
             min(max(time, memory), 1.0),
@@ -53,8 +55,11 @@ def _fallbacks(evidence: Evidence, fallbacks: Sequence[Fallback]) -> Iterator[Ad
 
 
 def _unbalanced_stages(evidence: Evidence, pipeline: PipelinePlan) -> Iterator[Advice]:
-    """Only if moving whole layers would help: a stack must be cut evenly, and a layer not."""
-    staged = evidence.partitioned.staged
+    """Advises other cuts.
+
+    Only if moving whole layers would help: a stack must be cut evenly, and a layer not.
+    """
+    staged = evidence.compilation.staged
     if staged is None or any(len(each.stages) > 1 for each in evidence.inputs):
         return
     matrices = {each.name for each in evidence.inputs if len(each.shape) > 1}
@@ -81,11 +86,14 @@ def _unbalanced_stages(evidence: Evidence, pipeline: PipelinePlan) -> Iterator[A
 
 
 def _bubble(evidence: Evidence, pipeline: PipelinePlan) -> Iterator[Advice]:
-    """Only if the batch has the rows, and each stage the work, for more micro-batches."""
+    """Advises more micro-batches.
+
+    Only if the batch has the rows, and each stage the work, for more micro-batches.
+    """
     waits, count = len(pipeline.stages) - 1, pipeline.microbatches
     rows = evidence.rows_at_a_time
     worthwhile = int(evidence.estimate.compute_seconds / count / _LEAST_MICROBATCH_SECONDS)
-    factors = [f for f in range(2, min(rows, worthwhile, 8) + 1) if rows % f == 0]
+    factors = [f for f in range(2, min(rows, worthwhile, 8) + 1) if divides(rows, f)]
 
     def idle(factor: int) -> float:
         return waits / (factor * count * pipeline.chunks + waits)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import io_callback
 
+from autoshard import compat
 from autoshard.ir.graph import Op
 from autoshard.ir.time_axis import TIME
 from autoshard.rules.registry import rule_for
@@ -20,19 +21,20 @@ def is_ordered(op: Op) -> bool:
     """Whether it is, or holds, an effect that must keep its place among others."""
     if op.regions:
         return any(is_ordered(inner) for region in op.regions for inner in region.ops)
-    return bool(op.params.get("ordered")) or "Ordered" in str(op.params.get("effect"))
+    return bool(op.params.get("ordered")) or compat.is_ordered_effect(op.params.get("effect"))
 
 
 def call_host(op: Op, *args: Any) -> Any:
     """Binds a callback. JAX orders io_callbacks on a mesh, but refuses ordered debug ones."""
-    params = dict(op.params)
+    primitive, params = op.primitive, dict(op.params)
+    assert primitive is not None
     if "sharding" in params:
         params["sharding"] = None
     if op.name not in _DEBUGGING or not is_ordered(op):
-        return op.primitive.bind(*args, **params)
+        return primitive.bind(*args, **params)
 
     def on_host(*arrays: Any) -> None:
-        op.primitive.impl(*arrays, **params)
+        primitive.impl(*arrays, **params)
 
     io_callback(on_host, None, *args, ordered=True)
     return []

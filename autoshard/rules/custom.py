@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from autoshard.errors import ShardingError
-from autoshard.ir.graph import Op, Shape
+from autoshard.ir.graph import Op
+from autoshard.ir.placement import Shape
 from autoshard.rules.registry import MAKERS, rule_for
 from autoshard.rules.rule import LocalView, Rule, rule_from_labels
 from autoshard.strategies import as_names

@@ -7,7 +7,7 @@ the updates that belong to other devices.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,6 @@ from autoshard.rules.registry import rule_for
 from autoshard.rules.rule import LocalView, Rule, rule_from_labels
 
 _COMBINES = {"scatter-add": "sum", "scatter-sub": "sum", "scatter-max": "max", "scatter-min": "min"}
-
-
-class OwnRow(NamedTuple):
-    """Says of an index that at position `i` of dimension `dim` it equals `i // repeats`."""
-
-    dim: int
-    repeats: int = 1
 
 
 @dataclass(frozen=True)
@@ -73,8 +66,8 @@ def _read_indexing(op: Op, slices_shape: Sequence[int]) -> _Indexing:
         extents[dim] = slices_shape[window]
         if (clips or dim not in targets) and slices_shape[window] == shape[dim]:
             operand[dim] = slices[window] = ("window", dim)
-    facts: Any = op.facts or [None] * len(targets)
-    for component, (dim, own) in enumerate(zip(targets, facts, strict=True)):
+    known = op.attributes.own_rows or [None] * len(targets)
+    for component, (dim, own) in enumerate(zip(targets, known, strict=True)):
         if extents[dim] != 1:
             continue
         if (

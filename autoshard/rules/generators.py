@@ -10,13 +10,11 @@ from jax import lax
 from jax.extend.random import threefry2x32_p
 
 from autoshard.ir.graph import Op
+from autoshard.ir.operations import Intrinsic
 from autoshard.rules.registry import falling_back, rule_for
 from autoshard.rules.rule import LocalView, Rule, along, over_leading
 
 _THREEFRY_KEY = "key<fry>"
-
-WHOLE_STREAM = "whole stream"
-"""The `facts` of a random operation that was traced with jax_threefry_partitionable off."""
 
 
 @rule_for("constant")
@@ -24,7 +22,7 @@ def _constant(op: Op) -> Rule:
     return over_leading(op, 0)
 
 
-@rule_for("empty2", "empty_array")
+@rule_for("empty2", Intrinsic.EMPTY_ARRAY)
 def _alike_everywhere(op: Op) -> Rule:
     return along(op)
 
@@ -86,7 +84,7 @@ def _unless_other_generator(op: Op, rule: Rule) -> Rule:
 
 @rule_for("random_bits")
 def _random_bits(op: Op) -> Rule:
-    if op.facts == WHOLE_STREAM:
+    if op.attributes.draws_whole_stream:
         return falling_back(op, "jax_threefry_partitionable is off")
     if len(op.outputs) > 1:
         return falling_back(op, "several streams of random bits are generated whole")

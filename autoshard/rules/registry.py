@@ -40,7 +40,7 @@ class RuleCache:
 
     def __call__(self, op: Op) -> Rule:
         types = tuple([(value.shape, value.dtype) for value in (*op.inputs, *op.outputs)])
-        key = op.name, len(op.inputs), types, tuple(op.params.items()), op.facts
+        key = op.name, len(op.inputs), types, tuple(op.params.items()), op.attributes
         try:
             return self._rules[key]
         except KeyError:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from autoshard.ir.binding import bind
-from autoshard.ir.graph import Op, Shape
-from autoshard.ir.placement import Axes, AxisSizes, Placement, group_size
+from autoshard.compat.binding import bind
+from autoshard.ir.graph import Op
+from autoshard.ir.placement import Axes, AxisSizes, Placement, Shape, divides, group_size
 from autoshard.ir.time_axis import position_along
 
 Dims = tuple[tuple[int, ...], ...]
@@ -19,6 +19,16 @@ Split = tuple[Axes, ...]
 
 Labels = Sequence[Hashable | list[Hashable]]
 """For each dimension: a factor's label, None if whole, or a list of labels, major first."""
+
+
+def major_factor(dims: Dims, dim: int) -> int | None:
+    """The factor that an axis on this dimension splits."""
+    return dims[dim][0] if dims[dim] else None
+
+
+def dim_of(dims: Dims, factor: int | None) -> int | None:
+    """The dimension that an axis on this factor splits."""
+    return next((dim for dim, factors in enumerate(dims) if factors[:1] == (factor,)), None)
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,7 @@ class Rule:
     def fits(self, split: Split, sizes: AxisSizes) -> bool:
         """Whether each device's part is even, and contiguous in every dimension."""
         parts = [group_size(axes, sizes) for axes in split]
-        if any(length % count for length, count in zip(self.sizes, parts, strict=True)):
+        if not all(map(divides, self.sizes, parts)):
             return False
         return not any(
             parts[minor] > 1 and parts[major] < self.sizes[major]

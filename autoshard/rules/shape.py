@@ -4,7 +4,8 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
-from autoshard.ir.graph import Op, Shape
+from autoshard.ir.graph import Op
+from autoshard.ir.placement import Shape
 from autoshard.rules.registry import rule_for
 from autoshard.rules.rule import LocalView, Rule, all_but, along, jointly, rule_from_labels
 

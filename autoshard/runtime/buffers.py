@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from autoshard.capture import compat
+from autoshard import compat
 
 Buffers = Mapping[Any, jax.Array]
 """One-device arrays, by device."""
@@ -15,10 +15,6 @@ Buffers = Mapping[Any, jax.Array]
 
 def is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-
-
-def process_count(mesh: Mesh) -> int:
-    return len({device.process_index for device in mesh.devices.flat})
 
 
 def takes_part(mesh: Mesh) -> bool:

@@ -7,16 +7,17 @@ from typing import Any, TypeVar
 
 from jax.sharding import Mesh
 
-from autoshard.capture import compat
+from autoshard import compat
 from autoshard.capture.arguments import Arguments, Parameters
 from autoshard.capture.nnx_objects import FlatteningCache
 from autoshard.capture.outline import has_equinox_numbers, is_filter_jitted
 from autoshard.capture.step import Captured, capture
 from autoshard.errors import ShardingError
-from autoshard.passes.compile import Partitioned, partition_step
-from autoshard.passes.readable import without_carried_batch
+from autoshard.hardware.chips import Hardware
+from autoshard.passes.analysis.batch import find_batch
+from autoshard.passes.compilation import Compilation
+from autoshard.passes.compile import begin_compilation, run_passes
 from autoshard.passes.request import Request, Target
-from autoshard.planner.hardware import Hardware
 from autoshard.runtime.executable import Executable, unchanged_state
 from autoshard.strategies import Place, Strategy, as_names
 
@@ -90,7 +91,10 @@ class Builder:
         return self.source.parameters.names_in_call(len(args), kwargs)
 
     def captured(self, mesh: Mesh, keeps_losses: bool) -> Captured:
-        """A trace serves another mesh too, unless the model itself names axes."""
+        """The step as traced for `mesh`.
+
+        A trace serves another mesh too, unless the model itself names axes.
+        """
         for has_losses, (traced_on, captured) in self._traces.items():
             is_alike = has_losses == keeps_losses or (has_losses and not captured.losses)
             if is_alike and (traced_on is mesh or not _names_axes(captured)):
@@ -128,10 +132,11 @@ class Builder:
                 "lowering='shard_map'. Remove lowering='jit'."
             )
         captured = self.captured(mesh, keeps_losses=request.pipeline is not None)
-        captured = without_carried_batch(captured, request)
+        captured = _without_carried_batch(captured, request)
         bypassed = unchanged_state(captured, set(self.donated(captured)))
-        partitioned = partition_step(captured, Target.of(mesh, self.lowering), request, bypassed)
-        executable = self.executable(captured, partitioned, mesh)
+        target = Target.of(mesh, self.lowering, self.hardware)
+        compilation = run_passes(begin_compilation(captured, target, request, bypassed))
+        executable = self.executable(captured, compilation, mesh)
         if self.strict and (fallbacks := executable.plan.fallbacks):
             listed = "".join(f"\n  {f.source}: {f.operation}: {f.reason}" for f in fallbacks[:10])
             raise ShardingError(
@@ -139,14 +144,20 @@ class Builder:
             )
         return executable
 
-    def executable(self, captured: Captured, partitioned: Partitioned, mesh: Mesh) -> Executable:
-        donated = self.donated(captured)
-        return Executable(
-            captured, partitioned, self.arguments, mesh, self.lowering, donated, self.hardware
-        )
+    def executable(self, captured: Captured, compilation: Compilation, mesh: Mesh) -> Executable:
+        return Executable(captured, compilation, self.arguments, mesh, self.donated(captured))
 
 
 def _names_axes(captured: Captured) -> bool:
     annotates = any(op.name in ("constraint", "shard_map") for op in captured.graph.walk())
     has_metadata = any(leaf.spec for leaf in captured.leaves)
     return annotates or has_metadata or bool(captured.context.absent_axes)
+
+
+def _without_carried_batch(captured: Captured, request: Request) -> Captured:
+    """Keeps a result that is shaped like the batch from passing for state, and staying split."""
+    if not (request.spans_processes and request.has_batch):
+        return captured
+    batch = find_batch(captured.leaves, captured.graph.inputs, request)
+    carried = {position: i for position, i in captured.carried.items() if i not in batch}
+    return dataclasses.replace(captured, carried=carried)

@@ -10,14 +10,14 @@ from jax.sharding import Mesh
 
 from autoshard.capture.arguments import Arguments, ArrayType, Template
 from autoshard.capture.step import Captured
+from autoshard.hardware.links import process_count
 from autoshard.lowering.program import Program
-from autoshard.passes.compile import Partitioned
+from autoshard.passes.compilation import Compilation
 from autoshard.report.plan import Plan
 from autoshard.report.reading import read_plan
-from autoshard.runtime.buffers import process_count
 from autoshard.runtime.pacing import note_call
 from autoshard.runtime.pipeline import PipelineProgram
-from autoshard.runtime.placing import place
+from autoshard.runtime.placing import put_inputs
 
 
 def unchanged_state(captured: Captured, donated: Collection[int]) -> dict[int, int]:
@@ -34,15 +34,13 @@ class Executable:
     def __init__(
         self,
         captured: Captured,
-        partitioned: Partitioned,
+        compilation: Compilation,
         arguments: Arguments,
         mesh: Mesh,
-        lowering: str,
         donated: Collection[int] = (),
-        hardware: Any = None,
     ) -> None:
-        self._hardware = hardware
-        self.captured, self.partitioned = captured, partitioned
+        lowering = compilation.target.lowering
+        self.captured, self.compilation = captured, compilation
         self.mesh, self.lowering, self._template = mesh, lowering, Template.of(arguments)
         donated = frozenset(donated)
         self._unchanged = unchanged_state(captured, donated)
@@ -59,9 +57,9 @@ class Executable:
             "donated": sorted(self._donated),
         }
         self.program = (
-            PipelineProgram(partitioned, mesh, **signature)
-            if partitioned.staged
-            else Program(partitioned, mesh, lowering, **signature)
+            PipelineProgram(compilation, mesh, **signature)
+            if compilation.staged
+            else Program(compilation, mesh, lowering, **signature)
         )
         self._constants, self._spans_processes = captured.constants, process_count(mesh) > 1
 
@@ -71,12 +69,9 @@ class Executable:
         given = shardings[: len(shardings) - len(self._constants)]
         return read_plan(
             self.captured,
-            self.partitioned,
+            self.compilation,
             self.mesh,
-            self.lowering,
-            hardware=self._hardware,
             donated=self._donated,
-            returned=self._returned,
             input_shardings=shardings,
             shaped_shardings=functools.partial(self._template.shaped_like_arguments, given),
             compile_programs=self.program.executables,
@@ -99,11 +94,11 @@ class Executable:
     def run(self, leaves: Sequence[Any]) -> list[Any]:
         self.compile()  # What cannot compile must fail before anything is moved.
         arrays, shardings = [*leaves, *self._constants], self.program.input_shardings
-        inputs = place(arrays, shardings, self._names, self._spans_processes, self._donated)
+        inputs = put_inputs(arrays, shardings, self._names, self._spans_processes, self._donated)
         self._constants = inputs[len(leaves) :]
         with jax.disable_jit(False):
             results = self.program.run(*inputs)
-        if self.program.platform == "cpu" and not self.partitioned.staged:
+        if self.program.platform == "cpu" and not self.compilation.staged:
             note_call(results)
         return self._all_outputs(inputs, results)
 

@@ -11,13 +11,19 @@ from autoshard.capture.arguments import Arguments, Parameters, Selection
 from autoshard.capture.nnx_objects import FlatteningCache
 from autoshard.capture.step import Captured, capture
 from autoshard.errors import ShardingError
-from autoshard.ir.graph import Graph, without_dead_ops
+from autoshard.hardware.links import process_count
+from autoshard.ir.graph import Graph
 from autoshard.ir.placement import Constraint, Placement
+from autoshard.ir.rewriting import without_dead_ops
 from autoshard.lowering.program import Program
-from autoshard.passes.compile import partition_initialiser
-from autoshard.runtime.buffers import assemble, process_count, takes_part
+from autoshard.passes.analysis.inputs import Inputs
+from autoshard.passes.compilation import Compilation
+from autoshard.passes.compile import run_passes
+from autoshard.passes.request import Request, Target
+from autoshard.passes.sharding.canonicalize import without_constraints
+from autoshard.runtime.buffers import assemble, takes_part
 from autoshard.runtime.executable import Executable
-from autoshard.runtime.placing import place
+from autoshard.runtime.placing import put_inputs
 
 Planner = Callable[[tuple[Any, ...]], tuple[Arguments, Executable]]
 
@@ -103,9 +109,14 @@ def _build(captured: Captured, mesh: Mesh, specs: dict[int, PartitionSpec]) -> l
         Placement(Constraint.from_spec(spec, len(value.shape), "").dims)
         for spec, value in zip(specs.values(), graph.outputs, strict=True)
     ]
-    graph = Graph(tuple(constants), graph.ops, graph.outputs)
+    # Flax constrains each new parameter by its metadata alone, which `wanted` already refines.
+    graph = without_constraints(Graph(tuple(constants), graph.ops, graph.outputs))
+    leaves = [leaf for leaf, v in zip(captured.leaves, whole.inputs, strict=True) if v in constants]
+    request = Request((), (), None, outputs=wanted)
     program = Program(
-        partition_initialiser(captured, graph, dict(mesh.shape), wanted),
+        run_passes(
+            Compilation(graph, Inputs(leaves, {}), Target.of(mesh), request, captured.definition)
+        ),
         mesh,
         "shard_map",
         input_types=[(a.shape, a.dtype, a.weak_type) for a in map(jax.typeof, constants.values())],
@@ -116,4 +127,4 @@ def _build(captured: Captured, mesh: Mesh, specs: dict[int, PartitionSpec]) -> l
     names = ["an array that make_state closes over"] * len(constants)
     with jax.disable_jit(False):
         arrays, spans_processes = list(constants.values()), process_count(mesh) > 1
-        return program.run(*place(arrays, program.input_shardings, names, spans_processes))
+        return program.run(*put_inputs(arrays, program.input_shardings, names, spans_processes))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from autoshard.capture import compat
+from autoshard import compat
 from autoshard.errors import ShardingError
 from autoshard.mesh import with_auto_axes
 from autoshard.runtime.buffers import assemble, buffers_of, is_key, zeros
@@ -87,7 +87,10 @@ def _spread(x: jax.Array, devices: set[Any]) -> jax.Array:
 
 
 def move(x: Any, wanted: NamedSharding) -> jax.Array:
-    """Every process calls it alike. No device holds more than its shards before and after."""
+    """Brings an array to another sharding.
+
+    Every process calls it alike. No device holds more than its shards before and after.
+    """
     typed = jax.typeof(x)
     if is_key(typed.dtype):
         return jax.random.wrap_key_data(move(jax.random.key_data(x), wanted), dtype=typed.dtype)

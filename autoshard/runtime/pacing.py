@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import jax
 
 RUNS_AHEAD = 8
+"""A guess, well short of that deadlock."""
 
 _tokens: collections.deque[jax.Array] = collections.deque()
 _calls = itertools.count(1)

@@ -11,13 +11,14 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from autoshard.capture.arguments import ArrayType
 from autoshard.errors import ShardingError
+from autoshard.hardware.links import process_count
 from autoshard.ir.graph import Value
 from autoshard.ir.placement import Axes, Placement
 from autoshard.lowering.stage import compile_stage, stacked_type
-from autoshard.passes.compile import Partitioned
+from autoshard.passes.compilation import Compilation
 from autoshard.passes.pipeline.programs import FINISH, StageProgram
 from autoshard.passes.pipeline.script import Run, Send, write_script
-from autoshard.runtime.buffers import assemble, buffers_of, process_count, takes_part
+from autoshard.runtime.buffers import assemble, buffers_of, takes_part
 from autoshard.runtime.moving import STAGE_MESHES, move
 from autoshard.runtime.pacing import RUNS_AHEAD, note_task
 from autoshard.runtime.transfers import make_transfer
@@ -45,7 +46,7 @@ class PipelineProgram:
 
     def __init__(
         self,
-        partitioned: Partitioned,
+        compilation: Compilation,
         mesh: Mesh,
         *,
         input_types: Sequence[ArrayType],
@@ -53,16 +54,17 @@ class PipelineProgram:
         returned: Sequence[int],
         donated: Collection[int] = (),
     ) -> None:
-        staged = partitioned.staged
+        staged = compilation.staged
         assert staged is not None
         self._staged, self._returned, self._mesh = staged, returned, mesh
+        self._layout = compilation.layout
         spans_processes = process_count(mesh) > 1
         self._meshes = stage_meshes(mesh, staged.axes)
         STAGE_MESHES.update(self._meshes if spans_processes else ())
         self.script = write_script(staged, spans_processes)
         self.platform: str = mesh.devices.flat[0].platform
-        inputs, outputs, whole = staged.stacked.inputs, staged.stacked.outputs, partitioned.whole
-        placements, output_placements = partitioned.input_placements, partitioned.output_placements
+        inputs, outputs, whole = staged.stacked.inputs, staged.stacked.outputs, compilation.graph
+        placements, output_placements = compilation.input_placements, compilation.output_placements
         self._sharding_on = functools.cache(
             lambda stage, placement: NamedSharding(self._meshes[stage], placement.spec)
         )
@@ -104,7 +106,7 @@ class PipelineProgram:
             return set(program.accumulators)
         staged = self._staged
         replaced = {staged.stacked.carried.get(position) for position in program.results}
-        (run,) = (s for s in self.script.steps if isinstance(s, Run) and s.program is program)
+        (run,) = (s for s in self.script.actions if isinstance(s, Run) and s.program is program)
         return {
             staged.inputs[slot] for slot in replaced.intersection(run.frees) if slot is not None
         } & self._donated
@@ -114,7 +116,8 @@ class PipelineProgram:
         given = {v: self._on(stage, *self._given[v]) for v in inputs if v in self._given}
         types = (self._on(stage, *self._results[position]) for position in program.results)
         results = [(typed.sharding, typed.weak_type) for typed in types]
-        return compile_stage(program, self._meshes[stage], given, results, self._donations(program))
+        mesh, donated = self._meshes[stage], self._donations(program)
+        return compile_stage(program, self._layout, mesh, given, results, donated)
 
     @functools.cached_property
     def compiled(self) -> dict[StageProgram, jax.stages.Compiled]:
@@ -134,23 +137,23 @@ class PipelineProgram:
 
     @functools.cached_property
     def calls(self) -> list[tuple[Callable[..., list[Any]] | None, Run | Send]]:
-        """What this process does at each step of the script: it returns the writes and a token."""
+        """This process's call for each action of the script. It returns the writes and a token."""
         meshes, transfer = self._meshes, functools.cache(make_transfer)
 
         @functools.cache
         def index(stage: int, microbatch: int) -> jax.Array:
             return move(np.int32(microbatch), NamedSharding(meshes[stage], PartitionSpec()))
 
-        def call(step: Run | Send) -> Callable[..., list[Any]] | None:
-            if isinstance(step, Send):
-                source, target = meshes[step.source], meshes[step.target]
+        def call(action: Run | Send) -> Callable[..., list[Any]] | None:
+            if isinstance(action, Send):
+                source, target = meshes[action.source], meshes[action.target]
                 is_party = takes_part(source) or takes_part(target)
-                return transfer(source, target, self._sent_types(step)) if is_party else None
-            if (compiled := self.compiled.get(step.program)) is None:
+                return transfer(source, target, self._sent_types(action)) if is_party else None
+            if (compiled := self.compiled.get(action.program)) is None:
                 return None
-            return functools.partial(compiled, index(step.program.stage, step.microbatch))
+            return functools.partial(compiled, index(action.program.stage, action.microbatch))
 
-        return [(call(step), step) for step in self.script.steps]
+        return [(call(action), action) for action in self.script.actions]
 
     def _part(self, array: jax.Array, part: int) -> jax.Array | None:
         """What the stage that keeps it has of an input."""
@@ -183,14 +186,14 @@ class PipelineProgram:
         slots = [self._part(array, part) for array, parts in pairs for part in parts]
         slots += [None] * (self.script.slots - len(slots))
         window = RUNS_AHEAD * (1 if self.platform == "cpu" else len(self._meshes))
-        for call, step in self.calls:
+        for call, action in self.calls:
             if call is not None:
-                *results, token = call(*[slots[slot] for slot in step.reads])
-                for slot, array in zip(step.writes, results, strict=True):
+                *results, token = call(*[slots[slot] for slot in action.reads])
+                for slot, array in zip(action.writes, results, strict=True):
                     slots[slot] = array
                 if token is not None:
                     note_task(token, window)
-            for slot in step.frees:
+            for slot in action.frees:
                 slots[slot] = None
         return [self._output(position, slots) for position in self._returned]
 

@@ -30,7 +30,7 @@ def _is_placed(x: Any, wanted: NamedSharding, name: str) -> bool:
     )
 
 
-def place(
+def put_inputs(
     arrays: Sequence[Any],
     shardings: Sequence[NamedSharding],
     names: Sequence[str],

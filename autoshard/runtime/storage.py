@@ -1,9 +1,8 @@
 """Remembers where a step keeps its state, for its other signatures and for `like=`."""
 
-from autoshard.ir.graph import Shape
 from autoshard.ir.leaves import Leaf, Role
-from autoshard.ir.placement import Placement
-from autoshard.passes.pipeline.stages import Staged
+from autoshard.ir.placement import Placement, Shape
+from autoshard.passes.pipeline.staged import Staged
 from autoshard.runtime.executable import Executable
 
 
@@ -20,12 +19,12 @@ class Storage:
         return len(self._by_name)
 
     def record(self, executable: Executable) -> None:
-        partitioned = executable.partitioned
-        placements = partitioned.input_placements
-        staged, self.staged = partitioned.staged, self.staged or partitioned.staged
-        leaves = staged.stacked.leaves if staged else executable.captured.leaves
-        for index in partitioned.settled:
-            leaf, shape = leaves[index], partitioned.whole.inputs[index].shape
+        compilation = executable.compilation
+        placements = compilation.input_placements
+        staged, self.staged = compilation.staged, self.staged or compilation.staged
+        leaves = compilation.inputs.leaves
+        for index in compilation.settled:
+            leaf, shape = leaves[index], compilation.graph.inputs[index].shape
             if leaf.role is not Role.CLOSURE:
                 self._by_name.setdefault((leaf.name, shape), placements[index])
                 if staged:
@@ -40,5 +39,8 @@ class Storage:
         return self._by_name.get((leaf.name, shape))
 
     def by_name_or_path(self, leaf: Leaf, shape: Shape) -> Placement | None:
-        """Another step may call the model otherwise, or take only its parameters."""
+        """Where a leaf of this name, or else of this path in its model, is stored.
+
+        Another step may call the model otherwise, or take only its parameters.
+        """
         return self._by_name.get((leaf.name, shape), self._by_path.get((leaf.model_path, shape)))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from autoshard.capture import compat
+from autoshard import compat
 from autoshard.runtime.buffers import assemble, buffers_of, is_key, takes_part, zeros
 
 Transfer = Callable[..., list[Any]]

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from autoshard import ShardingError
-from autoshard.cli.data import load_corpus, sample_batch
 from autoshard.config.settings import TrainingSettings
+from autoshard.trainer.data import load_corpus, sample_batch
 
 TEXT = "A café sat\non the mat.\n"
 

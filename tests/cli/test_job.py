@@ -8,9 +8,9 @@ import pytest
 from flax import nnx
 
 import autoshard as ash
-from autoshard.cli.data import tokenize
-from autoshard.cli.job import learning_rate_schedule, next_token_loss, prepare_job, train_step
 from autoshard.config.settings import TrainingSettings
+from autoshard.trainer.data import tokenize
+from autoshard.trainer.job import learning_rate_schedule, next_token_loss, prepare_job, train_step
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 TENSOR_PARALLEL = {

@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 import autoshard as ash
-from autoshard.cli.job import next_token_loss, prepare_job
-from autoshard.cli.llama import STACKED, Llama
 from autoshard.config.settings import LlamaSettings
+from autoshard.trainer.job import next_token_loss, prepare_job
+from autoshard.trainer.llama import STACKED, Llama
 from tests.support import assert_same, integers
 
 SIZES = {"layers": 2, "dim": 16, "mlp_dim": 24, "heads": 4, "kv_heads": 2, "vocab_size": 32}

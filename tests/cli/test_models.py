@@ -4,8 +4,8 @@ import pytest
 from flax import nnx
 
 from autoshard import ShardingError
-from autoshard.cli.data import load_corpus
-from autoshard.cli.models import choose_model
+from autoshard.trainer.data import load_corpus
+from autoshard.trainer.models import choose_model
 
 OWN_MODELS = """
 from flax import nnx

@@ -5,11 +5,11 @@ from pathlib import Path
 import jax
 import pytest
 
-from autoshard.cli.job import outline_job, prepare_job
 from autoshard.cli.main import main
 from autoshard.cli.plan import DOES_NOT_FIT
 from autoshard.config import load_config
 from autoshard.report.plan import Plan
+from autoshard.trainer.job import outline_job, prepare_job
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 CHATTY_MODEL = """

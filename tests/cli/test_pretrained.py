@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from autoshard import ShardingError
-from autoshard.cli.pretrained import pretrained_llama
+from autoshard.trainer.pretrained import pretrained_llama
 
 TOKENS = np.random.default_rng(0).integers(16, size=12)
 LLAMA3_ROPE = {

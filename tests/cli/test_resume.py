@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from autoshard.cli.data import sample_batch
 from autoshard.cli.main import main
+from autoshard.trainer.data import sample_batch
 from tests.cli.test_train import losses_in
 from tests.processes import assert_ended, launch
 
@@ -21,8 +21,8 @@ import os, time
 from pathlib import Path
 import jax
 from flax import nnx
-from autoshard.cli import job
-from autoshard.runtime import checkpoint_orbax
+from autoshard.trainer import job
+from autoshard.compat import orbax_store
 
 def stall(moment):
     request = Path(__file__).with_name(f"{moment}-{jax.process_index()}")
@@ -32,11 +32,11 @@ def stall(moment):
         time.sleep(0.02)
 
 if "AUTOSHARD_PROCESS_ID" in os.environ:
-    sample, start = job.sample_batch, checkpoint_orbax.start_writing
-    barrier, saving = checkpoint_orbax._barrier, []
+    sample, start = job.sample_batch, orbax_store.start_writing
     job.sample_batch = lambda *args: stall(f"step-{args[-1] + 1}") or sample(*args)
-    checkpoint_orbax.start_writing = lambda *args: saving.append(args[0]) or start(*args)
-    checkpoint_orbax._barrier = lambda **args: stall(saving[-1].parent.name) or barrier(**args)
+    orbax_store.start_writing = lambda path, tree, barrier, timeout: start(
+        path, tree, lambda: stall(path.parent.name) or barrier(), timeout
+    )
 
 class Bigram(nnx.Module):
     def __init__(self, rngs, dim=8):
@@ -94,7 +94,7 @@ def test_sigterm_saves_and_the_run_resumes_on_another_mesh(train, tmp_path, monk
 
     uninterrupted = train(checkpoint=None)
     with monkeypatch.context() as patch:
-        patch.setattr("autoshard.cli.job.sample_batch", signalling)
+        patch.setattr("autoshard.trainer.job.sample_batch", signalling)
         assert "Stopped by SIGTERM after step 5" in train(status=143)
     assert saved_in(tmp_path) == ["step-000003", "step-000005"]
     (tmp_path / "run/step-000007.unfinished/new").mkdir(parents=True)

@@ -1,7 +1,7 @@
 import io
 import sys
 
-from autoshard.cli.terminal import progress_bar, show
+from autoshard.report.console import progress_bar, show
 
 
 class Terminal(io.StringIO):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import autoshard as ash
+from tests.fuzz.layouts import HARDWARE
 from tests.fuzz.programs import Env, make_inputs, make_state, make_step
 from tests.support import compiled_traffic
 
@@ -95,6 +96,7 @@ def _judge(program, layout):
         mesh,
         *layout.strategies(names),
         lowering=layout.lowering,
+        hardware=HARDWARE.get(layout.hardware, layout.hardware),
         donate_argnums=tuple(range(len(state))) if layout.donates else None,
     )(make_step(program, env))
     try:

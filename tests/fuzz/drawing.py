@@ -3,6 +3,7 @@
 import dataclasses
 import random
 
+from tests.extensions.toy_schedule import Zigzag
 from tests.fuzz.layers import LAYERS
 from tests.fuzz.layouts import Layout
 from tests.fuzz.programs import COUPLED_LOSSES, LOSSES, METRICS, OPTIMIZERS, Part, Program
@@ -46,6 +47,12 @@ def _draw_layout(rng):
         options["lowering"] = "jit"
     elif "ep" not in sizes and rng.random() < 0.25:
         options["is_automatic"] = True
+    # These two come from a stream of their own, so that they change nothing else of a seed's draw.
+    extras = random.Random(repr((sizes, options, rng.getstate()[1][:4])))
+    if "tp" in sizes:
+        options["hardware"] = extras.choice([None, "tpu-v5e", "slow-arithmetic"])
+    if options.get("chunks") == 2 and extras.random() < 0.4:
+        options["schedule"] = Zigzag.name
     return Layout(**sizes, **options)
 
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import autoshard as ash
 
+HARDWARE = {"slow-arithmetic": ash.Hardware.named("a100", flops=1e10)}
+"""Chips by name, beside the known ones. This one sends many bytes to spare a little work."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -14,6 +17,7 @@ class Layout:
         tensor: "unnamed", "sequence" or "named".
         microbatches: For the pipeline, or without one for `Microbatch`.
         is_automatic: Whether `Auto` gives the axes their roles instead.
+        hardware: The chip that the passes price their choices for.
     """
 
     pp: int = 0
@@ -33,6 +37,7 @@ class Layout:
     lowering: str = "shard_map"
     donates: bool = False
     is_automatic: bool = False
+    hardware: str | None = None
 
     def __repr__(self):
         changed = (f"{k}={v!r}" for k, v in vars(self).items() if v != getattr(Layout, k))

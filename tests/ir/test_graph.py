@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
+from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.leaves import covers
 from autoshard.ir.printer import format_graph
+from autoshard.ir.rewriting import without_dead_ops
 from autoshard.ir.verifier import verify
 
 
@@ -17,7 +18,7 @@ def test_dead_operations_go_and_effects_stay():
     assert format_graph(without_dead_ops(Graph((x,), ops, (y,)))).splitlines() == [
         "graph(%0: float32[4]):",
         "  %1: float32[4] = sin(%0)",
-        "   = print(%0)",
+        "  _ = print(%0)",
         "  return %1",
     ]
 

@@ -2,16 +2,18 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 from jax import lax
 
 from autoshard.ir.collectives import Move
-from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.graph import Attributes, Graph, Op, ShardOf, Value
+from autoshard.ir.operations import Intrinsic
 from autoshard.ir.placement import Placement
 from autoshard.ir.verifier import InvalidProgram, verify
-from autoshard.passes.layout import Layout
-from autoshard.passes.verification import check_layout, check_runnable
+from autoshard.passes.sharding.layout import Layout
+from autoshard.passes.verification import check_layout, check_time
 
 SIZES = {"dp": 2, "tp": 4}
 
@@ -38,8 +40,22 @@ def sine(result):
     return one_op("sin", array(4), result, {"accuracy": None}, primitive=lax.sin_p)
 
 
+def shard_of_sine(result):
+    rows = (Placement((("dp",),)),)
+    attributes = Attributes(shard_of=ShardOf(sine(array(4)).ops[0], rows, rows))
+    return one_op("sin", array(2), result, attributes=attributes)
+
+
+ON_HOST = Value((8,), np.dtype("float32"), memory_space=jax.memory.Space.Host)
+
+
 def test_sound_programs_pass():
-    for graph in (gather(array(8)), sine(array(4)), loop("scan", sine(array(4)))):
+    for graph in (
+        gather(array(8)),
+        sine(array(4)),
+        loop("scan", sine(array(4))),
+        shard_of_sine(array(2)),
+    ):
         assert verify(graph, SIZES) is None
 
 
@@ -55,6 +71,15 @@ def test_sound_programs_pass():
         (loop("scan", gather(array(8))), "carried results"),
         (loop("scan", one_op("print", array(4), array(4), effectful=True)), "holds an effect"),
         (dataclasses.replace(sine(array(4)), inputs=()), "not defined"),
+        (gather(ON_HOST), "memory space"),
+        (
+            one_op(Intrinsic.PACK, array(4, 2), array(2, 3), {"dims": (0,)}),
+            r"must be \(float32\[2,4\]",
+        ),
+        (one_op(Intrinsic.UNPACK, array(1, 8), array(4), {"dims": (None,)}), "its buffers"),
+        (one_op(Intrinsic.ACCUMULATE, array(4), array(2)), "its results"),
+        (one_op(Intrinsic.FINISH_TOTAL, array(4), array(2)), "its results"),
+        (shard_of_sine(array(4)), r"its shards are \(float32\[4\]\), but must be \(float32\[2\]"),
     ],
 )
 def test_a_broken_graph(graph, message):
@@ -86,4 +111,4 @@ def test_a_broken_layout(needed, made, message):
 def test_an_effect_in_the_loop_over_microbatches():
     body = one_op("print", array(4), array(4), effectful=True)
     with pytest.raises(InvalidProgram, match="for each micro-batch"):
-        check_runnable(loop("microbatches", body, effectful=True), SIZES)
+        check_time(loop(Intrinsic.MICROBATCHES, body, effectful=True).ops, is_repeated=False)

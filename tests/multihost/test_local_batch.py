@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import autoshard as ash
+from autoshard.multihost.padding import Brought, Padding
 from autoshard.runtime.data_shards import DataShards
-from autoshard.runtime.padding import Brought, Padding
 from tests.support import DP, dp8, integers
 
 

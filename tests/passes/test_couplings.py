@@ -186,3 +186,15 @@ def test_a_running_loss_may_pass_through_later_layers(holder, strategy):
 
     plan = exact(jax.grad(loss, has_aux=True), LAYERS, True, X, strategy=strategy)
     assert not has_two_passes(plan)
+
+
+@over_time
+def test_a_cond_that_makes_both_rows_and_a_number_from_no_rows(strategy):
+    def loss(params, x, flag):
+        start, scale = lax.cond(
+            flag, lambda: (jnp.ones_like(x), 2.0), lambda: (jnp.zeros_like(x), 3.0)
+        )
+        return (model(params, (x + start) * jnp.exp(scale)) ** 2).mean()
+
+    plan = exact(jax.value_and_grad(loss), LAYERS, X, jnp.array(True), strategy=strategy)
+    assert not has_two_passes(plan)

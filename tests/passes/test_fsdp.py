@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import autoshard as ash
-from autoshard.passes.fsdp.buckets import SMALL_LEAF_BYTES, fusion_limit
+from autoshard.passes.schedule.buckets import SMALL_LEAF_BYTES, fusion_limit
 from tests.support import (
     DP,
     MEGATRON,

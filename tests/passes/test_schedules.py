@@ -1,7 +1,15 @@
 import pytest
 
 import autoshard as ash
-from autoshard.passes.pipeline.schedules import BACKWARD, FORWARD, Task, make_orders, simulate
+from autoshard.ir.schedules import (
+    BACKWARD,
+    FORWARD,
+    SCHEDULES,
+    OneForwardOneBackward,
+    PipelineShape,
+    Task,
+    simulate,
+)
 from benchmarks.equal_stages import idle_share_of_equal_stages
 
 
@@ -22,14 +30,22 @@ def test_zero_bubble_idles_less(stages, count):
     assert shares[0] < shares[1]
 
 
-def test_the_validator_refuses_missing_misplaced_and_deadlocked_tasks():
+def test_the_validator_refuses_missing_and_deadlocked_tasks():
     costs, needs = {(FORWARD, 0): 1, (BACKWARD, 0): 1}, {(BACKWARD, 0): [(FORWARD, 0)]}
-    (order,) = make_orders("1f1b", 1, 1, 2)
+    (order,) = SCHEDULES["1f1b"].orders(PipelineShape(1, 1, 2))
     for orders, message in [
         ([order[1:]], "once"),
-        ([[], order], "own stage"),
         ([order[::-1]], "deadlocks"),
     ]:
         with pytest.raises(ash.ShardingError, match=message):
             simulate(orders, costs, needs, 2)
     assert simulate([order], costs, needs, 2)[-1].task == Task(BACKWARD, 0, 1)
+
+
+def test_a_task_on_another_stage_than_its_chunks_is_refused():
+    class Backwards(OneForwardOneBackward):
+        def stage_of(self, chunk, stages):
+            return stages - 1 - chunk
+
+    with pytest.raises(ash.ShardingError, match="own stage"):
+        Backwards().orders(PipelineShape(2, 1, 2))

@@ -10,7 +10,6 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import autoshard as ash
-from autoshard.passes.tensor.unnamed import as_place
 from tests.passes.small_models import (
     decoder,
     decoder_loss,
@@ -154,9 +153,14 @@ def test_later_signatures_keep_the_first_choice():
 def test_the_choice_can_be_written_out_and_reproduces_the_plan():
     step = ash.parallelize(dp2_tp4(), DP, TP)(sgd(decoder_loss))
     args = decoder_weights(3), text()
-    executable = step._prepare(args, {})[1]
-    ((axes, dims),) = executable.partitioned.placed.tensor_dims.items()
-    place = as_place(axes, dims, executable.captured.leaves)
+    specs = {name: sharding.spec for name, sharding in step.plan(*args).placements.items()}
+    place = ash.Place(
+        {
+            name: {"tp": ash.Shard(list(spec).index("tp"))}
+            for name, spec in specs.items()
+            if "tp" in spec
+        }
+    )
     assert place.placements["params.table"] == {"tp": ash.Shard(0)}
     again = planned(decoder_loss, *args, MESH, DP, place)
     assert again.placements == step.plan(*args).placements

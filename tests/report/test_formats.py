@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from rich.cells import cell_len
 
 import autoshard as ash
-from autoshard.planner.virtual import VirtualDevice
+from autoshard.hardware.virtual import VirtualDevice
 from autoshard.report import evidence
 from tests.report.plans import DONATE, flat, h100s, plan_of
 from tests.support import DP, MEGATRON, dp8, normal

@@ -11,8 +11,8 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
 
 import autoshard as ash
-from autoshard.capture.compat import cudnn_attention as cudnn
-from autoshard.planner.virtual import virtual_devices
+from autoshard.compat import cudnn_attention as cudnn
+from autoshard.hardware.virtual import virtual_devices
 from tests.support import DP, assert_same, integers, normal
 
 ROWS, LENGTH, HEADS, WIDTH = 4, 6, 4, 8

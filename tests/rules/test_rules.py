@@ -1,5 +1,6 @@
 """Every rule, under seeded random splits of every operation, against one device."""
 
+import dataclasses
 import random
 
 import jax
@@ -11,15 +12,8 @@ import autoshard as ash
 from autoshard.capture.arguments import Arguments, Parameters, Selection
 from autoshard.capture.nnx_objects import FlatteningCache
 from autoshard.capture.step import capture
-from autoshard.ir.verifier import verify
-from autoshard.passes.compile import Partitioned
-from autoshard.passes.defer_sums import defer_sums
-from autoshard.passes.flow import build_flow
-from autoshard.passes.layout import lay_out
-from autoshard.passes.partition import partition
-from autoshard.passes.prepare import prepare
-from autoshard.passes.track_indices import track_indices
-from autoshard.passes.verification import check_layout, check_shards
+from autoshard.passes.compile import begin_compilation, run_passes
+from autoshard.passes.request import Request, Target
 from autoshard.runtime.executable import Executable
 from tests.rules.cases import CASES
 from tests.support import assert_same, check, normal
@@ -41,17 +35,11 @@ def check_random_splits(name, seed):
     sizes, rng = dict(mesh.shape), random.Random(f"{name} {seed}")
     arguments = Arguments.of(args, {}, Selection(), FlatteningCache())
     captured = capture(function, arguments, Parameters(function), mesh)
-    graph = prepare(track_indices(captured.graph))
-    flow, _ = build_flow(graph, {})
-    splits = {node: random_split(node.rule, sizes, rng) for node in flow.nodes}
-    layout = lay_out(flow, *defer_sums(flow, splits, sizes), sizes)
-    local, _ = partition(graph, layout, captured.definition)
-    verify(graph, sizes)
-    check_layout(graph, layout)
-    check_shards(graph, layout, local)
-    executable = Executable(
-        captured, Partitioned(graph, layout, local), arguments, mesh, "shard_map"
-    )
+    captured = dataclasses.replace(captured, carried={})
+    request = Request((), Parameters(function).names_in_call(len(args), ()), None)
+    step = run_passes(begin_compilation(captured, Target.of(mesh), request), last="annotate")
+    step.splits = {node: random_split(node.rule, sizes, rng) for node in step.flow.nodes}
+    executable = Executable(captured, run_passes(step, first="lay_out"), arguments, mesh)
     assert not executable.plan.fallbacks
     assert_same(executable.run(arguments.leaves), jax.jit(function)(*args))
 

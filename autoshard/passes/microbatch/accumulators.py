@@ -1,14 +1,11 @@
-"""A sink as three operations: start a buffer, add each micro-batch to it, and finish."""
+"""An accumulation as three operations: start a total, add each micro-batch to it, and finish."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
-from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Op, Value
-from autoshard.ir.time_axis import microbatch_index
+from autoshard.ir.operations import Intrinsic
 
 
 class Accumulator(NamedTuple):
@@ -19,43 +16,20 @@ class Accumulator(NamedTuple):
     finish: Op
 
 
-def _add(sink: Op, total: Any, x: Any) -> Any:
-    if sink.name == Move.ALL_GATHER:
-        dim = sink.params["dim"]
-        return lax.dynamic_update_slice_in_dim(total, x, microbatch_index() * x.shape[dim], dim)
-    match sink.params["reduction"]:
-        case "sum" | "mean":
-            return total + x.astype(total.dtype)
-        case "last":
-            return x
-        case extreme:
-            combined = jnp.maximum(total, x) if extreme == "max" else jnp.minimum(total, x)
-            return jnp.where(microbatch_index() == 0, x, combined)
-
-
-def accumulator(sink: Op, count: int) -> Accumulator:
-    """Floats are summed in float32 at least."""
-    (result,), reduction = sink.outputs, sink.params.get("reduction")
-    widens = (
-        reduction in ("sum", "mean")
-        and jnp.issubdtype(result.dtype, jnp.floating)
-        and result.dtype.itemsize < 4
+def accumulator(accumulation: Op, count: int) -> Accumulator:
+    """The operations that replace a collective over time. Floats are summed in float32 at least."""
+    (result,), reduction, origin = (
+        accumulation.outputs,
+        accumulation.params.get("reduction"),
+        accumulation.origin,
     )
-    dtype = jnp.dtype("float32") if widens else result.dtype
+    is_narrow = jnp.issubdtype(result.dtype, jnp.floating) and result.dtype.itemsize < 4
+    dtype = jnp.dtype("float32") if is_narrow and reduction in ("sum", "mean") else result.dtype
     before, after = Value(result.shape, dtype), Value(result.shape, dtype)
-
-    def finish(total: Any) -> Any:
-        total = total / count if reduction == "mean" else total
-        return total.astype(result.dtype) if widens else total
-
+    how = {"reduction": reduction, "dim": accumulation.params.get("dim")}
+    divisor = count if reduction == "mean" else 1
     return Accumulator(
-        Op("start", (), (before,), origin=sink.origin, run=lambda: jnp.zeros(result.shape, dtype)),
-        Op(
-            "accumulate",
-            (before, *sink.inputs),
-            (after,),
-            origin=sink.origin,
-            run=functools.partial(_add, sink),
-        ),
-        Op("finish", (after,), (result,), origin=sink.origin, run=finish),
+        Op(Intrinsic.START_TOTAL, (), (before,), {}, origin),
+        Op(Intrinsic.ACCUMULATE, (before, *accumulation.inputs), (after,), how, origin),
+        Op(Intrinsic.FINISH_TOTAL, (after,), (result,), {"divisor": divisor}, origin),
     )

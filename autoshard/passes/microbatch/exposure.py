@@ -2,21 +2,19 @@
 branches that run for each micro-batch.
 """
 
-import dataclasses
 from collections.abc import Callable
-from typing import Protocol, TypeVar
 
 from autoshard.errors import CouplingError
-from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
+from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.origin import Phase
+from autoshard.ir.rewriting import without_dead_ops
 from autoshard.passes.microbatch.couplings import HiddenCouplings
 from autoshard.passes.microbatch.fission import find_tail, split, split_off_effects
-from autoshard.passes.microbatch.recomputed import keep_from_forward_pass
 from autoshard.passes.microbatch.unroll import MOST_ITERATIONS, can_unroll, is_derivative, unroll
 
 
-class _Exposer:
-    """One round of rewrites. The innermost control flow goes first."""
+class Exposer:
+    """Rewrites the innermost control flow that hides something. What is further out comes later."""
 
     def __init__(self, hidden: HiddenCouplings) -> None:
         self._hidden = hidden
@@ -33,13 +31,13 @@ class _Exposer:
     def _waiting_inputs(self, op: Op) -> list[Value]:
         """Its regions' inputs that come only after a sum over the batch, or that carry one."""
         hidden, skipped = self._hidden, int(op.name == "cond")
-        places = [i - skipped for i in range(len(op.inputs)) if (op, i) in hidden.waiting]
+        positions = [i - skipped for i in range(len(op.inputs)) if (op, i) in hidden.waiting]
         if op.name == "scan":
             slots = [
                 i for i in range(op.params["carried"]) if (op.regions[0], i) in hidden.enclosed
             ]
-            places += [op.params["constants"] + slot for slot in slots]
-        return [region.inputs[place] for region in op.regions for place in places]
+            positions += [op.params["constants"] + slot for slot in slots]
+        return [region.inputs[position] for region in op.regions for position in positions]
 
     def _split(self, op: Op) -> list[Op] | None:
         if op.name not in ("scan", "cond"):
@@ -66,7 +64,7 @@ class _Exposer:
             where = f"inside a scan of more than {MOST_ITERATIONS} iterations"
         if errors := self._errors(op):
             return errors[0](where)
-        inside = (inner for region in op.regions for inner in region.walk())
+        inside = op.inner_ops()
         effect = next(inner for inner in inside if inner.effectful and not inner.regions)
         return CouplingError(
             f"{effect.origin.source}: {effect.name} must run once, but work on single examples "
@@ -75,7 +73,7 @@ class _Exposer:
 
     def _note(self, op: Op, outcome: str) -> None:
         cause = "it sums over the whole batch" if self._errors(op) else "its effects must run once"
-        if op.origin.phase is not Phase.BACKWARD:
+        if op.phase is not Phase.BACKWARD:
             self.notes.append(f"The {op.name} at {op.origin.source} {outcome}, since {cause}")
 
     def rewrite(self, graph: Graph) -> Graph:
@@ -97,7 +95,7 @@ class _Exposer:
             elif op not in twins and (parts := self._split(op)):
                 ops += parts
             elif not self._must_change(op):  # It waits for the sum, at the cost of a second pass.
-                ops.append(dataclasses.replace(op, params={**op.params, "may_wait": True}))
+                ops.append(op.marked(may_wait=True))
             elif can_unroll(op):
                 self._note(op, "is unrolled" if op.name == "scan" else "runs every branch")
                 unrolled.add(op)
@@ -109,32 +107,5 @@ class _Exposer:
                 raise self._refusal(op)
         if not unrolled and tuple(ops) == graph.ops:
             return graph
-        rewritten = Graph(graph.inputs, tuple(ops), graph.outputs)
+        rewritten = graph.with_ops(ops)
         return unroll(rewritten, unrolled) if unrolled else without_dead_ops(rewritten)
-
-
-class _Placed(Protocol):
-    @property
-    def notes(self) -> list[str]: ...
-
-
-Placed = TypeVar("Placed", bound=_Placed)
-
-
-def with_couplings_exposed(graph: Graph, place: Callable[[Graph], Placed]) -> tuple[Graph, Placed]:
-    """Places `graph`, rewritten as often as loops, conds or remats hide something."""
-    notes: dict[str, None] = {}
-    while True:
-        try:
-            placed = place(graph)
-        except HiddenCouplings as error:
-            hidden = error
-        else:
-            placed.notes.extend(notes)
-            return graph, placed
-        if hidden.enclosed or hidden.repeating_effects or hidden.waiting:
-            exposer = _Exposer(hidden)
-            graph = exposer.rewrite(graph)
-            notes |= dict.fromkeys(exposer.notes)
-        else:
-            graph = keep_from_forward_pass(graph, hidden.recomputed)

@@ -8,14 +8,14 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from autoshard.ir.graph import Graph, Op, Value, copied, without_dead_ops
-from autoshard.passes.microbatch.unroll import zeros_like
+from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.operations import fill_zeros
+from autoshard.ir.rewriting import copied, without_dead_ops
 
 
 def _once(op: Op) -> Op:
     """Marks control flow that time must not split."""
-    regions = tuple(map(copied, op.regions))
-    return dataclasses.replace(op, params={**op.params, "once": True}, regions=regions, facts=None)
+    return op.map_regions(copied).marked(runs_once=True, is_chunk=False)
 
 
 @dataclass
@@ -89,7 +89,7 @@ def _split_scan(scan: Op, tail: Tail) -> list[Op]:
     read = [value for op in tail_ops for value in op.inputs]
     for value in (*read, *(body.outputs[slot] for slot in carries)):
         if value in of_head and value not in stacked:
-            stacked[value] = Value((scan.params["length"], *value.shape), value.dtype)
+            stacked[value] = value.like((scan.params["length"], *value.shape))
             head_stacks.append((stacked[value], value))
     handed = [(stack, row) for row, stack in stacked.items() if row in of_head]
     tail_stacks = [pair for pair in stacks if pair[1] in tail.values]
@@ -131,12 +131,12 @@ def _split_cond(cond: Op, tail: Tail) -> list[Op]:
         handed |= {value: region for value in made if value in read}
     heads, tails = [], []
     for region in cond.regions:
-        zeros = [zeros_like(v, cond.origin) for v, own in handed.items() if own is not region]
-        ops = (*(op for op in region.ops if op not in tail.ops), *zeros)
+        fillers = [fill_zeros(v, cond.origin) for v, own in handed.items() if own is not region]
+        ops = (*(op for op in region.ops if op not in tail.ops), *fillers)
         heads.append(Graph(region.inputs, ops, (*(region.outputs[i] for i in early), *handed)))
         ops = tuple(op for op in region.ops if op in tail.ops)
         tails.append(Graph((*region.inputs, *handed), ops, tuple(region.outputs[i] for i in late)))
-    between = [Value(value.shape, value.dtype) for value in handed]
+    between = [value.like() for value in handed]
     operands = cond.inputs[1:]
     return [
         _cond_of(cond, operands, heads, [*(cond.outputs[i] for i in early), *between]),
@@ -150,7 +150,7 @@ def split(op: Op, tail: Tail) -> list[Op]:
 
 
 def _without_effects(op: Op) -> Op | None:
-    """None if its results depend on an effect's."""
+    """A copy that has no effects, or None if its results depend on one's."""
     if not op.effectful:
         return op
     regions = []
@@ -162,7 +162,7 @@ def _without_effects(op: Op) -> Op | None:
                     return None
                 kept.append(pure)
                 needed.update(inner.inputs)
-        regions.append(Graph(region.inputs, tuple(reversed(kept)), region.outputs))
+        regions.append(region.with_ops(reversed(kept)))
     is_open = regions and op.name != "shard_map"
     return dataclasses.replace(op, regions=tuple(regions), effectful=False) if is_open else None
 
@@ -190,7 +190,7 @@ def _only_effects(op: Op) -> Op:
     return dataclasses.replace(
         op,
         inputs=tuple(op.inputs[i] for i in kept),
-        outputs=tuple(Value(op.outputs[slot].shape, op.outputs[slot].dtype) for slot in slots),
+        outputs=tuple(op.outputs[slot].like() for slot in slots),
         params={**op.params, **counts},
         regions=tuple(Graph(tuple(r.inputs[i] for i in kept), r.ops, r.outputs) for r in regions),
     )
@@ -201,5 +201,4 @@ def split_off_effects(op: Op) -> list[Op] | None:
     pure = _without_effects(op)
     if pure is None:
         return None
-    rerun = _once(_only_effects(op))
-    return [pure, dataclasses.replace(rerun, params={**rerun.params, "is_rerun": True})]
+    return [pure, _once(_only_effects(op)).marked(is_rerun=True)]

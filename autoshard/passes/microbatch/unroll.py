@@ -8,15 +8,16 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from jax import lax
 
-from autoshard.ir.graph import Graph, Op, Value, copied, without_dead_ops
+from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.operations import apply, fill_zeros, slice_along
 from autoshard.ir.origin import Origin, Phase
+from autoshard.ir.rewriting import copied, without_dead_ops
 from autoshard.rules.callbacks import CALLBACKS
 
 MOST_ITERATIONS = 256
-_ONCE = {"once": True}
+"""A guess at the longest scan that still compiles in fair time when it is written out."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,21 +28,19 @@ class Unrolled(Origin):
 
 
 def can_unroll(op: Op) -> bool:
-    """Each branch of a cond then runs, so one that is not taken must end."""
-    if op.params.get("once"):
+    """Whether it can be written out. Each branch of a cond then runs, so each must end."""
+    if op.attributes.runs_once:
         return False
     if op.name == "scan":
         return bool(0 < op.params["length"] <= MOST_ITERATIONS)
-    has_while = any(inner.name == "while" for region in op.regions for inner in region.walk())
+    has_while = any(inner.name == "while" for inner in op.inner_ops())
     return op.name == "cond" and not has_while
 
 
 def is_derivative(backward: Op, forward: Op) -> bool:
     """Whether a loop or cond of the backward pass is like a forward one, and reads its values."""
-    is_alike = (backward.name, backward.params.get("length")) == (
-        forward.name,
-        forward.params.get("length"),
-    )
+    is_as_long = backward.params.get("length") == forward.params.get("length")
+    is_alike = backward.name == forward.name and is_as_long
     shared = {*forward.inputs, *forward.outputs}.intersection(backward.inputs)
     is_backward = backward.origin.phase is Phase.BACKWARD and backward is not forward
     return is_alike and is_backward and any(value.literal is None for value in shared)
@@ -56,34 +55,26 @@ class _Writer:
     def current(self, values: Sequence[Value]) -> tuple[Value, ...]:
         return tuple(self._same.get(value, value) for value in values)
 
-    def _add(self, op: Op) -> Value:
-        self.ops.append(op)
-        return op.outputs[0]
-
     def _row(self, stacked: Value, index: int, origin: Origin) -> Value:
-        """The backward scan then reads the very values that the forward one made."""
+        """One slice of a stack. A backward scan reads the very values that the forward one made."""
         if (stacked, index) not in self._rows:
-            shape = stacked.shape[1:]
-            cut, row = Value((1, *shape), stacked.dtype), Value(shape, stacked.dtype)
-            starts, limits = (index, *[0] * len(shape)), (index + 1, *shape)
-            params = {"start_indices": starts, "limit_indices": limits, "strides": None}
-            self._add(Op("slice", (stacked,), (cut,), params, origin, lax.slice_p))
-            self._rows[stacked, index] = self._add(
-                Op("squeeze", (cut,), (row,), {"dimensions": (0,)}, origin, lax.squeeze_p)
-            )
+            row = self._rows[stacked, index] = stacked.like(stacked.shape[1:])
+            cut = stacked.like((1, *row.shape))
+            self.ops.append(slice_along(stacked, 0, index, cut, origin))
+            self.ops.append(apply(lax.squeeze_p, [cut], row, origin, dimensions=(0,)))
         return self._rows[stacked, index]
 
     def _inline(self, region: Graph, operands: Sequence[Value], holder: Op) -> list[Value]:
-        body, place = copied(region), holder.regions.index(region) if holder.name == "cond" else 0
+        body, branch = copied(region), holder.regions.index(region) if holder.name == "cond" else 0
         self._same.update(zip(body.inputs, operands, strict=True))
         for op in body.ops:
             op = op.rewired(self.current(op.inputs))
             if holder.name == "scan":
                 op.origin = _inside(op.origin, holder)
             else:
-                op.origin = dataclasses.replace(op.origin, branch=(holder.origin, place))
+                op.origin = dataclasses.replace(op.origin, branch=(holder.origin, branch))
             if holder.name == "cond" and _leaves_a_trace(op):
-                op = _guarded(op, holder.inputs[0], place, len(holder.regions))
+                op = _guarded(op, holder.inputs[0], branch, len(holder.regions))
             self.ops.append(op)
         return list(self.current(body.outputs))
 
@@ -101,7 +92,7 @@ class _Writer:
         self._same.update(zip(op.outputs, carry, strict=False))
         for stacked in op.outputs[carried:]:
             parts = tuple(self._rows[stacked, index] for index in indices)
-            self._add(Op("stack", parts, (stacked,), {"axis": 0}, origin, lax.stack_p))
+            self.ops.append(apply(lax.stack_p, parts, stacked, origin, axis=0))
 
     def cond(self, op: Op) -> None:
         results = [self._inline(region, op.inputs[1:], op) for region in op.regions]
@@ -113,8 +104,7 @@ class _Writer:
             if len(defined := [case for case in cases if case not in undefined]) == 1:
                 self._same[result] = defined[0]
             else:
-                operands = op.inputs[0], *cases
-                self._add(Op("select_n", operands, (result,), {}, op.origin, lax.select_n_p))
+                self.ops.append(apply(lax.select_n_p, (op.inputs[0], *cases), result, op.origin))
 
 
 def _inside(origin: Origin, loop: Op) -> Unrolled:
@@ -122,39 +112,32 @@ def _inside(origin: Origin, loop: Op) -> Unrolled:
     return Unrolled(**fields, loop=loop)
 
 
-def zeros_like(result: Value, origin: Origin) -> Op:
-    zero = Value((), result.dtype, np.zeros((), result.dtype))
-    params = {"shape": result.shape, "broadcast_dimensions": (), "sharding": None}
-    return Op("broadcast_in_dim", (zero,), (result,), params, origin, lax.broadcast_in_dim_p)
-
-
 def _leaves_a_trace(op: Op) -> bool:
-    """Even a pure callback may raise, as `eqx.error_if`'s does."""
-    inside = (inner for region in op.regions for inner in region.walk())
-    return op.effectful or any(each.name in CALLBACKS for each in (op, *inside))
+    """Whether running it shows. Even a pure callback may raise, as `eqx.error_if`'s does."""
+    return op.effectful or any(each.name in CALLBACKS for each in (op, *op.inner_ops()))
 
 
 def _guarded(op: Op, index: Value, branch: int, branches: int) -> Op:
     """`op` with each of its effects in a cond, which has it only if `index` is `branch`."""
     if op.name not in ("scan", "cond"):
-        inputs = tuple(Value(value.shape, value.dtype) for value in op.inputs)
-        zeros = tuple(zeros_like(value, op.origin) for value in op.outputs)
+        inputs = tuple(value.like() for value in op.inputs)
+        skipped = tuple(fill_zeros(value, op.origin) for value in op.outputs)
         regions = tuple(
-            copied(Graph(inputs, (op.rewired(inputs),) if i == branch else zeros, op.outputs))
+            copied(Graph(inputs, (op.rewired(inputs),) if i == branch else skipped, op.outputs))
             for i in range(branches)
         )
-        return Op(
-            "cond", (index, *op.inputs), op.outputs, _ONCE, op.origin, None, regions, op.effectful
-        )
+        guard = Op("cond", (index, *op.inputs), op.outputs, {}, op.origin, None, regions)
+        guard.effectful = op.effectful
+        return guard.marked(runs_once=True)
 
     def with_guards(region: Graph) -> Graph:
-        inside = Value(index.shape, index.dtype)
+        inside = index.like()
         ops = (
             _guarded(o, inside, branch, branches) if _leaves_a_trace(o) else o for o in region.ops
         )
         return Graph((inside, *region.inputs), tuple(ops), region.outputs)
 
-    guarded = dataclasses.replace(op, regions=tuple(map(with_guards, op.regions)))
+    guarded = op.map_regions(with_guards)
     if op.name == "cond":
         return guarded.rewired((op.inputs[0], index, *op.inputs[1:]))
     params = {**op.params, "constants": op.params["constants"] + 1}

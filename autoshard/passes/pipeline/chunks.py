@@ -9,31 +9,33 @@ import bisect
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from autoshard.ir.collectives import collective_kind
-from autoshard.ir.flops import PRODUCTS, VIEWS, flops
+from autoshard.ir.collectives import Move, collective_kind
+from autoshard.ir.flops import PRODUCTS, flops
 from autoshard.ir.graph import Op, Value
 from autoshard.ir.leaves import Leaf
+from autoshard.ir.operations import VIEWS
 from autoshard.ir.origin import Origin, Phase
-from autoshard.passes.microbatch.timeline import Timeline, is_sink
-from autoshard.passes.pipeline.positions import Weight, line_up
+from autoshard.passes.analysis.dependence import Gradients
+from autoshard.passes.analysis.inputs import Inputs
+from autoshard.passes.microbatch.repetition import MicrobatchLoop, is_accumulation
+from autoshard.passes.pipeline.cuts import Cuts
+from autoshard.passes.pipeline.positions import WeightPiece, line_up
 from autoshard.passes.pipeline.stacks import cuts_off_a_chunk
+from autoshard.passes.pipeline.updates import find_owners
 
+# Guesses at how much of the batch a task may read to recompute a value, rather than be sent it.
+_MOST_READ_FOR_A_BYTE = 4
 _ALWAYS_CHEAP_BYTES = 16 * 1024
 
 
-def _is_second_order(origin: Origin | None) -> bool:
-    """The backward pass of a backward pass, as in a gradient penalty, runs forwards."""
-    while origin is not None:
-        scopes = origin.name_stack.stack if origin.name_stack else ()
-        if sum(scope.name == "transpose" for scope in scopes) > 1:
-            return True
-        origin = origin.caller
-    return False
+def _is_second_order(origin: Origin) -> bool:
+    """Whether it is in the backward pass of a backward pass, which runs forwards."""
+    return any(each.scopes.count("transpose") > 1 for each in origin.and_callers())
 
 
 def differentiates_a_gradient(ops: Collection[Op]) -> bool:
-    """If not, a second transpose is only a custom_vjp that calls `jax.vjp` itself."""
-    stacks = (op.origin.derivatives for op in ops if op.origin.phase is Phase.BACKWARD)
+    """Whether a second transpose is a second derivative, and not a custom_vjp's own `jax.vjp`."""
+    stacks = (op.origin.derivatives for op in ops if op.phase is Phase.BACKWARD)
     return any(stack[:1] == ["jvp"] and "transpose" in stack for stack in stacks)
 
 
@@ -43,13 +45,19 @@ class Chunks:
     Attributes:
         weights_read: For values that follow from inputs without per-example work, the weights.
         chunk_of: The assignment. Floating operations are absent.
+        owners: For the values between a gradient and a new weight, the weight.
+        split: The cuts that `assign` was given, by path.
         users: For each weight, and each forward value, the chunks whose forward pass has it.
     """
 
-    def __init__(
-        self, timeline: Timeline, weights: Mapping[Value, Leaf], trained: Collection[Value]
-    ) -> None:
-        self._timeline, self._graph = timeline, timeline.graph
+    def __init__(self, loop: MicrobatchLoop, inputs: Inputs) -> None:
+        graph = loop.graph
+        self.loop, self._graph = loop, graph
+        weights = {graph.inputs[index]: inputs.leaves[index] for index in inputs.model}
+        renewed = {graph.outputs[new]: graph.inputs[old] for new, old in inputs.carried.items()}
+        updates = {n: old for n, old in renewed.items() if old in weights and n in loop.late}
+        self.owners = find_owners(loop, updates)
+        self.split: Cuts | str | None = None
         self.weights_read: dict[Value, tuple[Value, ...]] = {value: (value,) for value in weights}
         self.weight_of: dict[Value, Value] = {value: value for value in weights}
         self.chunk_of: dict[Op, int] = {}
@@ -60,9 +68,9 @@ class Chunks:
         parts = self._describe(weights)
         reads = {op: [parts[weight] for weight in self._weights_of(op)] for op in self._pinned}
         values = {leaf.name: value for value, leaf in weights.items()}
-        self.forward, self._positions = line_up(reads, self._costs(trained), values)
+        self.forward, self._positions = line_up(reads, self._costs(), values)
 
-    def _describe(self, weights: Mapping[Value, Leaf]) -> dict[Value, Weight]:
+    def _describe(self, weights: Mapping[Value, Leaf]) -> dict[Value, WeightPiece]:
         """Numbers the pieces of each stacked leaf in the order of its layers."""
         pieces: dict[str, list[Value]] = defaultdict(list)
         cut = {whole for part, whole in self.weight_of.items() if part is not whole}
@@ -75,7 +83,7 @@ class Chunks:
             for number, part in enumerate(parts, len(parts) > 1)
         }
         return {
-            part: Weight(weights[whole], numbers.get(part, 0))
+            part: WeightPiece(weights[whole], numbers.get(part, 0))
             for part, whole in self.weight_of.items()
         }
 
@@ -84,21 +92,29 @@ class Chunks:
             dict.fromkeys(w for value in op.inputs for w in self.weights_read.get(value, ()))
         )
 
+    def _update(self) -> set[Op]:
+        """The accumulations of gradients, and the operations that run once on their results."""
+
+        def precedes(op: Op, gradients: set[Value]) -> bool:
+            return not is_accumulation(op) and gradients.isdisjoint(op.inputs)
+
+        once = [op for op in self._graph.ops if op not in self.loop.repeated]
+        return Gradients(once, unless=precedes).vertices
+
     def _find_pinned(self) -> list[Op]:
-        timeline, pinned, made = self._timeline, [], set[Value]()
-        from_batch, gradients = self._from_batch, set[Value]()
+        loop, pinned, made = self.loop, [], set[Value]()
+        from_batch, update = self._from_batch, self._update()
         for op in self._graph.ops:
-            if is_sink(op) or (
-                op not in timeline.repeated and not timeline.late.isdisjoint(op.inputs)
-            ):
-                self._note_update(op, gradients)
+            is_late = op not in loop.repeated and not loop.late.isdisjoint(op.inputs)
+            if is_accumulation(op) or is_late:
+                # An updated weight that the model runs on again stands for the old one.
+                if op in update and len(read := self._weights_of(op)) == 1:
+                    self.weights_read |= {value: tuple(read) for value in op.outputs if value.shape}
                 continue
-            is_cheap = made.isdisjoint(op.inputs) and not (
-                op.regions or op.name in PRODUCTS or collective_kind(op)
-            )
-            if op not in timeline.repeated or (
-                is_cheap and op.name in VIEWS and self._weights_of(op)
-            ):
+            is_heavy = op.regions or op.name in PRODUCTS or collective_kind(op)
+            is_cheap = made.isdisjoint(op.inputs) and not is_heavy
+            is_view_of_weight = is_cheap and op.name in VIEWS and self._weights_of(op)
+            if op not in loop.repeated or is_view_of_weight:
                 if cuts_off_a_chunk(op) and op.inputs[0] in self.weight_of:
                     self.weight_of[op.outputs[0]] = op.inputs[0]
                     self.weights_read[op.outputs[0]] = op.outputs
@@ -109,13 +125,11 @@ class Chunks:
                     self.weights_read |= dict.fromkeys(kept, tuple(read))
                 continue
             size = sum(value.nbytes for value in op.outputs)
-            needs = max((from_batch.get(value, 0) for value in op.inputs), default=0) or size * (
-                op.name == "keep-shard"
-            )
-            is_light = timeline.learned.isdisjoint(op.inputs) and needs <= max(
-                4 * size, _ALWAYS_CHEAP_BYTES
-            )
-            is_seed = op.origin.phase is Phase.BACKWARD and not self._weights_of(op)
+            needs = max((from_batch.get(value, 0) for value in op.inputs), default=0)
+            needs = needs or (size if op.name == Move.KEEP_SHARD else 0)
+            is_worth_redoing = needs <= max(_MOST_READ_FOR_A_BYTE * size, _ALWAYS_CHEAP_BYTES)
+            is_light = is_worth_redoing and loop.learned.isdisjoint(op.inputs)
+            is_seed = op.phase is Phase.BACKWARD and not self._weights_of(op)
             if is_cheap and (is_light or is_seed):
                 from_batch |= dict.fromkeys(op.outputs, needs)
             else:
@@ -123,22 +137,13 @@ class Chunks:
                 made.update(op.outputs)
         return pinned
 
-    def _note_update(self, op: Op, gradients: set[Value]) -> None:
-        """An updated weight that the model runs on again stands for the old one."""
-        if gradients.isdisjoint(op.inputs) and not (
-            is_sink(op) and op.origin.phase is Phase.BACKWARD
-        ):
-            return
-        gradients.update(op.outputs)
-        if len(read := self._weights_of(op)) == 1:
-            self.weights_read |= {value: tuple(read) for value in op.outputs if value.shape}
-
-    def _costs(self, trained: Collection[Value]) -> dict[Op, float]:
-        """What follows a trained weight costs about twice as much again in the backward pass."""
+    def _costs(self) -> dict[Op, float]:
+        """Each operation's FLOPs. What follows a trained weight has twice as many to come."""
+        trained = set(self.owners.values())
         moving: set[Value] = set()
         costs = {}
         for op in self._pinned:
-            if op.origin.phase is Phase.FORWARD and (
+            if op.phase is Phase.FORWARD and (
                 not moving.isdisjoint(op.inputs)
                 or any(self.weight_of[w] in trained for w in self._weights_of(op))
             ):
@@ -146,8 +151,13 @@ class Chunks:
             costs[op] = flops(op) * (1.0 if moving.isdisjoint(op.outputs) else 3.0)
         return costs
 
-    def assign(self, cuts: Sequence[int], gradient_of: Mapping[Op, Value]) -> None:
-        """Fills in `chunk_of`. `gradient_of` gives the sinks of gradients their weight."""
+    def assign(self, split: Cuts | str | None, cuts: Sequence[int]) -> None:
+        """Fills in `chunk_of`, given the position of each chunk's first operation."""
+        self.split = split
+        backward = (op for op in self.loop.accumulations if op.phase is Phase.BACKWARD)
+        gradient_of = {
+            op: self.owners[op.outputs[0]] for op in backward if op.outputs[0] in self.owners
+        }
         modules = self._assign_forward(cuts)
         self._assign_backward(len(cuts), modules, self._only_serving(gradient_of))
 
@@ -161,7 +171,7 @@ class Chunks:
         return readers
 
     def _made_in(self, value: Value) -> int:
-        return self.chunk_of[self._timeline.producers[value]]
+        return self.chunk_of[self.loop.producers[value]]
 
     def _assign_forward(self, cuts: Sequence[int]) -> dict[str, set[int]]:
         modules: dict[str, set[int]] = defaultdict(set)
@@ -185,16 +195,10 @@ class Chunks:
         served: dict[Value, set[Value | None]] = defaultdict(set)
         found = {}
         for op in reversed(self._graph.ops):
-            ends = (
-                {gradient_of.get(op)}
-                if is_sink(op)
-                else set().union(*(served[v] for v in op.outputs))
-            )
-            if (
-                len(ends) == 1
-                and not self._weights_of(op)
-                and (weight := next(iter(ends))) is not None
-            ):
+            ends = {end for value in op.outputs for end in served[value]}
+            ends = {gradient_of.get(op)} if is_accumulation(op) else ends
+            weight = next(iter(ends)) if len(ends) == 1 else None
+            if weight is not None and not self._weights_of(op):
                 found[op] = weight
             is_anchored = bool(self._anchors(op))
             for value in op.inputs:
@@ -214,7 +218,7 @@ class Chunks:
                 continue
             flowing = [v for v in op.inputs if v in self._made and not self.users.get(v)]
             anchors = [*self._anchors(op), modules.get(op.origin.module, set())]
-            if op.origin.phase is not Phase.BACKWARD:  # It works on per-example gradients.
+            if op.phase is not Phase.BACKWARD:  # It works on per-example gradients.
                 chunk = self._made_in(max(flowing, key=lambda v: (v.nbytes, -self._made_in(v))))
             elif has_second_order and _is_second_order(op.origin):
                 floor = max((self._made_in(v) for v in flowing if v in second_order), default=0)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Op, Value
 from autoshard.ir.leaves import Leaf, Reading, names, near_matches, prefixes, select
-from autoshard.passes.blocks import find_blocks, find_modules
+from autoshard.passes.analysis.blocks import find_blocks, find_modules
 from autoshard.passes.pipeline.options import wrong_number_of_cuts
 from autoshard.strategies import SplitPoint
 
-Split = Mapping[str, SplitPoint]
+Cuts = Mapping[str, SplitPoint]
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,8 @@ class Forward:
         """Where each module's first call, or else each subtree's reading, begins and ends."""
         found: dict[str, tuple[int, int]] = {}
         for position, leaves in enumerate(self.reads):
-            for path in {
-                p
-                for leaf in leaves
-                for text in (leaf.model_path, leaf.name)
-                for p in _prefixes(text)
-            }:
+            spellings = (text for leaf in leaves for text in (leaf.model_path, leaf.name))
+            for path in {path for text in spellings for path in _prefixes(text)}:
                 found[path] = found.get(path, (position,))[0], position + 1
         calls: dict[str, list[tuple[int, int]]] = defaultdict(list)
         running: set[str] = set()
@@ -80,7 +76,10 @@ def _prefixes(path: str) -> list[str]:
 
 
 def _named(pattern: str, paths: Collection[str]) -> list[str]:
-    """A path that ends at a slash counts only if the pattern has to break there."""
+    """The paths that a pattern names.
+
+    A path that ends at a slash counts only if the pattern has to break there.
+    """
     at_slashes = {path.rpartition("/")[0] for path in paths}
 
     def search(read: Reading) -> list[str]:
@@ -99,7 +98,7 @@ def _unknown(path: str, spans: Mapping[str, tuple[int, int]]) -> ShardingError:
 
 
 def _numbered_layers(prefix: str, spans: Mapping[str, tuple[int, int]]) -> list[str]:
-    """In order of execution, through every model that has them."""
+    """The layers under `prefix` in order of execution, through every model that has them."""
     members = defaultdict(list)
     for path in spans:
         if numbered := re.fullmatch(r"(.*)[._]\d+", path):
@@ -111,7 +110,7 @@ def _numbered_layers(prefix: str, spans: Mapping[str, tuple[int, int]]) -> list[
     return [path for container in containers for path in members[container]]
 
 
-def by_prefix(forward: Forward, prefix: str, count: int) -> Split:
+def by_prefix(forward: Forward, prefix: str, count: int) -> Cuts:
     """Cuts between the numbered layers under `prefix`, so that chunks get even numbers of them."""
     spans = forward.spans()
     own = _numbered_layers(prefix, spans)
@@ -151,14 +150,14 @@ def _balanced(costs: Sequence[float], count: int) -> list[int]:
     return best[len(costs)][1][1:]
 
 
-def by_cost(forward: Forward, count: int) -> Split:
+def by_cost(forward: Forward, count: int) -> Cuts:
     """Cuts where repeated blocks begin if there are enough, else at any module or weight."""
     spans = forward.spans()
     leaves = dict(enumerate({leaf.name: leaf for read in forward.reads for leaf in read}.values()))
     values = [forward.values[leaf.name] for leaf in leaves.values()]
 
     def shortest(leaf: Leaf, name: str) -> str:
-        """With its argument's name only if an earlier model has the path too."""
+        """A module's path, with its argument's name only if an earlier model has it too."""
         path = name.removeprefix(leaf.name.removesuffix(leaf.model_path))
         return path if path and spans[name][0] == spans[path][0] else name
 
@@ -179,7 +178,7 @@ def by_cost(forward: Forward, count: int) -> Split:
     )
 
 
-def positions(forward: Forward, split: Split, stages: int, chunks: int) -> list[int]:
+def positions(forward: Forward, split: Cuts, stages: int, chunks: int) -> list[int]:
     """The position of each chunk's first operation, the first chunk's aside."""
     spans = forward.spans()
     cuts: list[tuple[str, int]] = []

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.placement import Constraint, Placement
 from autoshard.ir.resizing import RESIZED
-from autoshard.passes.flow import build_flow
-from autoshard.passes.layout import Layout, lay_out
-from autoshard.passes.propagate import AxisPropagation, initial_splits
+from autoshard.passes.analysis.flow import build_flow
+from autoshard.passes.sharding.layout import Layout, layout_of
+from autoshard.passes.sharding.propagation import AxisPropagation, initial_splits
 from autoshard.rules.manual import EDGES
 from autoshard.rules.registry import find_rule, rule_for
 from autoshard.rules.rule import Rule, along, rule_from_labels
@@ -56,7 +56,7 @@ def _as_seen(op: Op) -> Op:
         return dataclasses.replace(op, params={})
     if op.effectful or op.name == "shard_map" or not (op.regions or _runs_on_pieces(op)):
         return _opaque(op)
-    regions = (Graph(r.inputs, tuple(map(_as_seen, r.ops)), r.outputs) for r in op.regions)
+    regions = (r.with_ops(map(_as_seen, r.ops)) for r in op.regions)
     return op.rewired(op.inputs, regions=tuple(regions))
 
 
@@ -99,14 +99,14 @@ def spread_layers(
         for op in graph.ops
     ]
     while True:
-        flow, _ = build_flow(Graph(graph.inputs, tuple(seen), graph.outputs), carried)
+        flow = build_flow(graph.with_ops(seen), carried)
         pins = {
             flow.nodes[i]: Constraint.splitting(len(graph.inputs[i].shape), 0, (LAYERS,), "")
             for i in stack
         }
         splits = initial_splits(flow, pins)
         AxisPropagation(flow, splits, pins, LAYERS, [LAYERS], sizes).spread_annotations()
-        layout = lay_out(flow, splits, {}, sizes)
+        layout = layout_of(flow, splits, {}, sizes)
         if not (mixing := {op for op in seen if _mixes_layers(op, layout)}):
             return seen, layout
         seen = [_opaque(op) if op in mixing else op for op in seen]

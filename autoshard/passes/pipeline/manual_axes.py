@@ -6,15 +6,16 @@ its derivative sums over them and saves a residual for each. A stage is one such
 
 import dataclasses
 
-import numpy as np
 from jax import lax
 
 from autoshard.errors import ShardingError
 from autoshard.ir.collectives import OWN_COLLECTIVES, named_axes
 from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.operations import apply
 from autoshard.ir.placement import AxisSizes, Constraint, group_size
 from autoshard.ir.resizing import resized_graph, shortened
-from autoshard.passes.flow import Flow, Kind, Node, build_flow
+from autoshard.passes.analysis.flow import Flow, Node, NodeKind, build_flow
+from autoshard.passes.compilation import Compilation
 from autoshard.rules.elementwise import ELEMENTWISE
 
 _REDUCTIONS = ("psum", "psum_invariant", "pmax", "pmin")
@@ -32,25 +33,25 @@ def _refusal(op: Op, what: str, stages: AxisSizes) -> ShardingError:
 
 
 def _on_one_stage(op: Op, stages: AxisSizes) -> list[Op]:
-    """A sum of copies is a multiple."""
+    """A collective without the stages' axes. A sum of copies is a multiple."""
     theirs = [axis for axis in named_axes(op) if axis in stages]
     if not theirs:
         return [op]
     if op.name not in _REDUCTIONS or op.params.get("axis_index_groups") is not None:
         raise _refusal(op, f"has {op.name}", stages)
     (value,), (result,) = op.inputs, op.outputs
-    scaled = Value(value.shape, value.dtype)
-    scale = Op("copy", (value,), (scaled,), {}, op.origin, lax.copy_p)
+    scaled = value.like()
+    scale = apply(lax.copy_p, [value], scaled, op.origin)
     if op.name.startswith("psum"):
-        copies = Value((), value.dtype, np.asarray(group_size(theirs, stages), value.dtype))
-        scale = Op("mul", (value, copies), (scaled,), {}, op.origin, lax.mul_p)
+        copies = Value.scalar(group_size(theirs, stages), value.dtype)
+        scale = apply(lax.mul_p, [value, copies], scaled, op.origin)
     if not (left := tuple(axis for axis in named_axes(op) if axis not in stages)):
         return [scale.rewired(scale.inputs, (result,))]
     return [scale, dataclasses.replace(op, inputs=(scaled,), params={**op.params, "axes": left})]
 
 
 def _copies_in(node: Node, stages: AxisSizes) -> list[Copies]:
-    is_edge = node.op is not None and node.op.name == "shard_map"
+    is_edge = node.name == "shard_map"
     dims = node.constraint.dims if node.constraint and is_edge else ()
     return [(d - len(dims), axes) for d, axes in enumerate(dims) if stages.keys() & set(axes)]
 
@@ -59,10 +60,10 @@ def _keeps_copies_alike(node: Node, dim: int) -> bool:
     if node.op is None:
         return False
     if node.op.name in ("broadcast_in_dim", "empty"):
-        return not any(value.shape for value in node.operands)
-    arrays = [value for value in (*node.operands, *node.results) if value.shape]
+        return not any(value.shape for value in node.inputs)
+    arrays = [value for value in (*node.inputs, *node.outputs) if value.shape]
     has_dim = all(len(value.shape) >= -dim for value in arrays)
-    is_link = node.kind is not Kind.OP and node.constraint is None
+    is_link = node.kind is not NodeKind.OP and node.constraint is None
     return (is_link or node.op.name in ELEMENTWISE) and has_dim
 
 
@@ -73,7 +74,7 @@ def _find_residuals(flow: Flow, stages: AxisSizes) -> dict[Value, Copies]:
         if not (copies := _copies_in(edge, stages)):
             continue
         assert edge.op is not None
-        pending = [*edge.operands, *edge.results]
+        pending = [*edge.inputs, *edge.outputs]
         while pending:
             if (value := pending.pop()) in found or not value.shape:
                 continue
@@ -83,7 +84,7 @@ def _find_residuals(flow: Flow, stages: AxisSizes) -> dict[Value, Copies]:
                     _copies_in(node, stages) == copies or _keeps_copies_alike(node, copies[0][0])
                 ):
                     raise _refusal(edge.op, "splits an array", stages)
-                pending += (*node.operands, *node.results)
+                pending += (*node.inputs, *node.outputs)
     return found
 
 
@@ -94,25 +95,31 @@ def _without_axes(graph: Graph, stages: AxisSizes) -> Graph:
 
     ops: list[Op] = []
     for op in graph.ops:
-        op = op.rewired(op.inputs, regions=tuple(_without_axes(r, stages) for r in op.regions))
+        op = op.map_regions(lambda region: _without_axes(region, stages))
         if op.name == "shard_map":
             edges = {side: narrowed(op.params[side]) for side in ("takes", "gives")}
             op = dataclasses.replace(op, params={**op.params, **edges})
         is_collective = op.name in OWN_COLLECTIVES or op.name == "axis_index"
         ops += _on_one_stage(op, stages) if is_collective else [op]
-    return Graph(graph.inputs, tuple(ops), graph.outputs)
+    return graph.with_ops(ops)
 
 
-def within_stages(graph: Graph, stages: AxisSizes) -> Graph:
-    """`graph` for one stage's devices. It refuses a shard_map that tells the stages apart."""
+def narrow_shard_maps(step: Compilation) -> None:
+    """Rewrites shard_maps for one stage's devices, or refuses one that tells the stages apart.
+
+    Input: the whole graph.
+    Output: the same, in which no shard_map names a pipeline's axis.
+    Example: on two stages, `psum(x, ("pp", "dp"))` becomes `psum(x * 2, "dp")`.
+    """
+    graph, stages = step.graph, {a: size for a, size in step.stage_sizes.items() if size > 1}
     if not any(op.name == "shard_map" for op in graph.walk()):
-        return graph
-    residuals = _find_residuals(build_flow(graph, {})[0], stages)
+        return
+    residuals = _find_residuals(build_flow(graph, {}), stages)
 
     def one_copy(value: Value) -> Value:
         if value not in residuals:
-            return Value(value.shape, value.dtype)
+            return value.like()
         dim, axes = residuals[value]
         return shortened(value, dim, group_size(stages.keys() & set(axes), stages))
 
-    return _without_axes(resized_graph(graph, one_copy), stages)
+    step.graph = _without_axes(resized_graph(graph, one_copy), stages)

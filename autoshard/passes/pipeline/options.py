@@ -1,40 +1,48 @@
 """Settles what a `Pipeline` leaves open, and refuses what cannot fit together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from autoshard.errors import CouplingError, ShardingError
 from autoshard.ir.graph import Op
+from autoshard.ir.placement import divides
+from autoshard.ir.schedules import (
+    SCHEDULES,
+    GPipe,
+    Interleaved,
+    OneForwardOneBackward,
+    PipelineShape,
+    Schedule,
+)
 from autoshard.strategies import Pipeline
 
 _MICROBATCHES_FOR_EACH_STAGE = 4
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A pipeline's numbers: stages, chunks on each, and micro-batches."""
-
-    stages: int
-    chunks: int
-    microbatches: int
+"""With so many, filling and draining take under a fifth of the step."""
 
 
 def chunks_for_each_stage(pipeline: Pipeline, stages: int) -> int:
-    """As given; else as the cuts imply; else two for an interleaved schedule, and one otherwise."""
-    chunks = pipeline.chunks
+    """How many chunks a stage runs.
+
+    As given; else as the cuts imply, for a schedule of several; else the schedule's own.
+    """
+    chunks, schedule = pipeline.chunks, SCHEDULES.get(pipeline.schedule)
+    usual = schedule.chunks if schedule else 1
     if isinstance(pipeline.split, Mapping):
         cuts = len(pipeline.split)
-        may_interleave = pipeline.schedule == "interleaved" and (cuts + 1) % stages == 0
-        chunks = chunks or ((cuts + 1) // stages if may_interleave else 1)
+        chunks = chunks or ((cuts + 1) // stages if usual > 1 and (cuts + 1) % stages == 0 else 1)
         if cuts + 1 != stages * chunks and not any("*" in path for path in pipeline.split):
             raise wrong_number_of_cuts(cuts, stages, chunks)
-    chunks = chunks or (2 if pipeline.schedule == "interleaved" else 1)
-    if chunks > 1 and pipeline.schedule in ("1f1b", "zero-bubble"):
+    chunks = chunks or usual
+    if schedule and chunks != usual and not schedule.takes_any_chunks:
         raise ShardingError(
-            f"The {pipeline.schedule} schedule runs one chunk on each stage, not {chunks}. Use "
-            "schedule='interleaved'."
+            f"The {schedule.name} schedule runs {f'{usual} chunks' if usual > 1 else 'one chunk'} "
+            f"on each stage, not {chunks}. Use schedule='interleaved'."
         )
     return chunks
+
+
+def with_several_chunks(pipeline: Pipeline) -> Schedule:
+    """The schedule that the pipeline would take if its stages had several chunks."""
+    return SCHEDULES.get(pipeline.schedule, SCHEDULES[Interleaved.name])
 
 
 def wrong_number_of_cuts(cuts: int, stages: int, chunks: int) -> ShardingError:
@@ -45,44 +53,43 @@ def wrong_number_of_cuts(cuts: int, stages: int, chunks: int) -> ShardingError:
 
 
 def microbatch_count(pipeline: Pipeline, stages: int, chunks: int, rows: int) -> int:
-    """As given, or the most that divide a device's `rows`, up to four for each stage."""
-    limit = _MICROBATCHES_FOR_EACH_STAGE * stages
-    counts = (
-        [pipeline.microbatches]
-        if pipeline.microbatches
-        else [n for n in range(1, limit + 1) if rows % n == 0]
-    )
-    fitting = [count for count in counts if count % stages == 0]
-    if pipeline.schedule != "interleaved":
-        return (fitting if fitting and chunks > 1 and pipeline.schedule == "auto" else counts)[-1]
-    if not fitting:
+    """How many micro-batches the pipeline runs.
+
+    As given, or the most that divide a device's `rows`, up to four for each stage.
+    """
+    dividing = [n for n in range(1, _MICROBATCHES_FOR_EACH_STAGE * stages + 1) if divides(rows, n)]
+    counts = [pipeline.microbatches] if pipeline.microbatches else dividing
+    in_groups = [count for count in counts if count % stages == 0]
+    if (schedule := SCHEDULES.get(pipeline.schedule)) is None:
+        return (in_groups if in_groups and chunks > 1 else counts)[-1]
+    if schedule.works_in_groups and not in_groups:
         raise ShardingError(
-            f"An interleaved schedule needs a multiple of {stages} micro-batches, one for each "
-            f"stage, but can have only {counts}. Change microbatches= or the batch's size."
+            f"The {schedule.name} schedule needs a multiple of {stages} micro-batches, one for "
+            f"each stage, but can have only {counts}. Change microbatches= or the batch's size."
         )
-    return fitting[-1]
+    return (in_groups if schedule.works_in_groups else counts)[-1]
 
 
 def choose_schedule(
-    pipeline: Pipeline, shape: Shape, coupling: Op | None, turn: Op | None
-) -> tuple[str, list[str]]:
-    """The schedule, and a note if a `coupling` or a `turn` into a third sweep forced it."""
-    remedy = ""
+    pipeline: Pipeline, shape: PipelineShape, coupling: Op | None, turn: Op | None
+) -> tuple[Schedule, list[str]]:
+    """The schedule, and a note if a `coupling` or a `turn` into a third traversal forced it."""
+    given, remedy = SCHEDULES.get(pipeline.schedule), ""
     if coupling is not None:
         cause = f"later work needs a value of the whole batch, from {coupling.origin.source}"
         if pipeline.coupling == "exact" and turn is None:
             remedy = ", or coupling='local', which changes results"
     elif turn is not None:
         cause = f"the step goes through the stages again, at {turn.origin.source}"
-    elif pipeline.schedule == "auto" and shape.chunks > 1 and shape.microbatches % shape.stages:
+    elif given is None and shape.chunks > 1 and shape.microbatches % shape.stages:
         cause = f"interleaving needs a multiple of {shape.stages} micro-batches"
     else:
-        automatic = "interleaved" if shape.chunks > 1 else "1f1b"
-        return automatic if pipeline.schedule == "auto" else pipeline.schedule, []
-    if pipeline.schedule not in ("auto", "gpipe"):
+        return given or (Interleaved() if shape.chunks > 1 else OneForwardOneBackward()), []
+    if given is None:
+        return GPipe(), [f"The schedule is gpipe, because {cause}"]
+    if not given.takes_any_traversals:
         raise CouplingError(
             f"The {pipeline.schedule} schedule cannot be exact: {cause}. "
             f"Use schedule='gpipe'{remedy}."
         )
-    notes = [f"The schedule is gpipe, because {cause}"]
-    return "gpipe", notes if pipeline.schedule == "auto" else []
+    return given, []

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from autoshard.ir.graph import Op, Value
 from autoshard.ir.leaves import Leaf
 from autoshard.ir.origin import Phase
+from autoshard.passes.analysis.dependence import Gradients
 from autoshard.passes.pipeline.cuts import Forward
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightPiece:
     """A leaf, or with `piece` the layers that one chunk runs of a stacked leaf."""
 
     leaf: Leaf
@@ -32,22 +33,22 @@ class Weight:
 
 
 class _Liner:
-    def __init__(self) -> None:
+    def __init__(self, gradients: set[Value]) -> None:
         self.first_run: list[Op] = []
         self.reads: list[list[Leaf]] = []
         self.positions: dict[Op, int] = {}
         self._made_at: dict[Value, int] = {}
         self._earliest: dict[Value, int] = {}  # Where each could be made, given its weights.
         self._rerun: set[Value] = set()
-        self._of_gradients: set[Value] = set()
+        self._of_gradients = gradients
         self._first_read: dict[Hashable, int] = {}
         self._module_starts: dict[str, int] = {}
         self._module_ends: dict[str, int] = defaultdict(int)
 
-    def _counterpart(self, weight: Weight) -> int | None:
+    def _counterpart(self, weight: WeightPiece) -> int | None:
         return self._first_read.get(weight.own_key, self._first_read.get(weight.shared_key))
 
-    def _rerun_position(self, op: Op, weights: Sequence[Weight]) -> int | None:
+    def _rerun_position(self, op: Op, weights: Sequence[WeightPiece]) -> int | None:
         operands = [value for value in op.inputs if value in self._made_at]
         start = self._module_starts.get(op.origin.module, None if op.origin.module else 0)
         if not weights:
@@ -63,15 +64,7 @@ class _Liner:
         # Otherwise the weight is tied: its operand has come a long way since its first use.
         return max(ready, *known) if ready <= reach or self._rerun.issuperset(operands) else None
 
-    def add(self, op: Op, weights: Sequence[Weight]) -> None:
-        only_follows_gradients = (
-            not weights
-            and not self._of_gradients.isdisjoint(op.inputs)
-            and not any(value in self._made_at for value in op.inputs)
-        )
-        if op.origin.phase is Phase.BACKWARD or only_follows_gradients:
-            self._of_gradients.update(op.outputs)
-            return
+    def add(self, op: Op, weights: Sequence[WeightPiece]) -> None:
         if (position := self._rerun_position(op, weights)) is not None:
             self._rerun.update(op.outputs)
         else:
@@ -100,13 +93,13 @@ class _Liner:
                 due[value] = min(due.get(value, position), self.positions[op])
 
 
-def _module_of(weight: Weight) -> str:
-    """Nothing for a stack, whose pieces lie far apart."""
+def _module_of(weight: WeightPiece) -> str:
+    """The weight's module; nothing for a stack, whose pieces lie far apart."""
     return "" if weight.piece else weight.leaf.model_path.rpartition(".")[0]
 
 
 def line_up(
-    weights_of: Mapping[Op, Sequence[Weight]],
+    weights_of: Mapping[Op, Sequence[WeightPiece]],
     costs: Mapping[Op, float],
     values: Mapping[str, Value],
 ) -> tuple[Forward, dict[Op, int]]:
@@ -115,9 +108,22 @@ def line_up(
     Args:
         weights_of: For each operation that needs a chunk, in order, the weights that it reads.
     """
-    liner = _Liner()
+    made = {value for op in weights_of for value in op.outputs}
+
+    def is_forward(op: Op, gradients: set[Value]) -> bool:
+        """Whether it is the model's work.
+
+        Work on gradients counts as the model's again where it meets weights or activations.
+        """
+        reads = made.intersection(op.inputs)
+        is_on_gradients = reads and reads <= gradients and not weights_of[op]
+        return op.phase is not Phase.BACKWARD and not is_on_gradients
+
+    gradients = Gradients(weights_of, unless=is_forward)
+    liner = _Liner(gradients.values)
     for op, weights in weights_of.items():
-        liner.add(op, weights)
+        if op not in gradients.vertices:
+            liner.add(op, weights)
     liner.pull_forward()
     totals = [0.0] * len(liner.first_run)
     for op, position in liner.positions.items():

@@ -8,11 +8,14 @@ import dataclasses
 from collections.abc import Collection, Hashable
 
 from autoshard.ir.flops import PRODUCTS
-from autoshard.ir.graph import Graph, Op, Value, substitute
+from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.origin import Origin, Phase
-from autoshard.passes.merging import merge_into_earlier
+from autoshard.ir.rewriting import substitute
+from autoshard.passes.analysis.dependence import Gradients
+from autoshard.passes.compilation import Compilation
 from autoshard.passes.microbatch.recomputed import is_recomputation
-from autoshard.passes.pipeline.chunks import Chunks, differentiates_a_gradient
+from autoshard.passes.pipeline.chunks import differentiates_a_gradient
+from autoshard.passes.pipeline.merging import merge_into_earlier
 
 
 def _identity(origin: Origin) -> Hashable:
@@ -21,14 +24,13 @@ def _identity(origin: Origin) -> Hashable:
 
 
 def _in_forward_pass(op: Op) -> Op:
-    regions = (Graph(r.inputs, tuple(map(_in_forward_pass, r.ops)), r.outputs) for r in op.regions)
-    origin = dataclasses.replace(op.origin, phase=Phase.FORWARD)
-    return dataclasses.replace(op, origin=origin, regions=tuple(regions))
+    op = op.map_regions(lambda region: region.with_ops(map(_in_forward_pass, region.ops)))
+    return dataclasses.replace(op, origin=dataclasses.replace(op.origin, phase=Phase.FORWARD))
 
 
 def _is_rerun_by_hand(op: Op) -> bool:
     """Whether it is the forward half of a `jax.vjp` that a custom_vjp's backward pass calls."""
-    stack = op.origin.derivatives if op.origin.phase is Phase.BACKWARD else []
+    stack = op.origin.derivatives if op.phase is Phase.BACKWARD else []
     return stack[:1] == ["transpose"] and stack[-2:] == ["jvp", "jvp"]
 
 
@@ -37,7 +39,14 @@ def _repeats_forward_pass(op: Op) -> bool:
 
 
 def merge_reruns(graph: Graph) -> Graph:
-    """Such a rerun has no barrier, so XLA would merge it with the forward pass on one device."""
+    """Merges a custom_vjp's own rerun of the forward pass with that pass.
+
+    It has no barrier, so XLA would merge the two on one device as well.
+
+    Input: the whole graph.
+    Output: the same, with the backward pass reading the forward pass's values.
+    Example: with `jax.vjp(model, w)` in the backward rule, the second `x @ w` goes.
+    """
     reruns = any(map(_is_rerun_by_hand, graph.ops))
     is_first_order = reruns and not differentiates_a_gradient(graph.ops)
     return _recomputing_early(graph) if is_first_order else graph
@@ -48,17 +57,13 @@ def _recomputing_early(graph: Graph) -> Graph:
 
     Layers that don't merge become a second run of the model. Small steps stay where they are.
     """
-    waiting: set[Value] = set()
-    free = set()
-    for op in graph.ops:
-        if (
-            waiting.isdisjoint(op.inputs)
-            and _repeats_forward_pass(op)
-            and not op.params.get("of_remat")
-        ):
-            free.add(op)
-        elif op.origin.phase is Phase.BACKWARD or not waiting.isdisjoint(op.inputs):
-            waiting.update(op.outputs)
+
+    def need_not_wait(op: Op, gradients: set[Value]) -> bool:
+        is_early = op.phase is not Phase.BACKWARD or _repeats_forward_pass(op)
+        return is_early and not op.attributes.of_remat and gradients.isdisjoint(op.inputs)
+
+    waiting = Gradients(graph.ops, unless=need_not_wait).vertices
+    free = {op for op in graph.ops if op.phase is Phase.BACKWARD and op not in waiting}
     recomputed = {value for op in free for value in op.outputs}
     graph = merge_into_earlier(graph, free)
     ops, needed = [], set[Value]()
@@ -66,41 +71,44 @@ def _recomputing_early(graph: Graph) -> Graph:
         is_layer = bool(op.regions) or op.name in PRODUCTS
         if not recomputed.isdisjoint(op.outputs) and (is_layer or needed.intersection(op.outputs)):
             op = _in_forward_pass(op)
-        if op.origin.phase is Phase.FORWARD:
+        if op.phase is Phase.FORWARD:
             needed.update(op.inputs)
         ops.append(op)
-    return Graph(graph.inputs, tuple(reversed(ops)), graph.outputs)
+    return graph.with_ops(reversed(ops))
 
 
-class WideRemat(Exception):
-    """Asks for the step to be partitioned again, without these remats."""
-
-    def __init__(self, origins: Collection[Origin]) -> None:
-        sources = ", ".join(sorted({origin.source for origin in origins}))
-        super().__init__(
-            f"The remat at {sources} spans stages and is ignored: put it around each layer"
-        )
-        self._origins = {_identity(origin): origin for origin in origins}
-
-    def _without_barriers(self, graph: Graph) -> Graph:
-        ops, same = [], dict[Value, Value]()
-        for op in graph.ops:
-            if op.params.get("of_remat") and _identity(op.origin) in self._origins:
-                same.update(zip(op.outputs, (same.get(v, v) for v in op.inputs), strict=True))
-            else:
-                regions = tuple(map(self._without_barriers, op.regions))
-                ops.append(op.rewired(op.inputs, regions=regions))
-        return substitute(Graph(graph.inputs, tuple(ops), graph.outputs), same)
-
-    def removed_from(self, graph: Graph) -> Graph:
-        return _recomputing_early(self._without_barriers(graph))
+def _without_barriers(graph: Graph, identities: Collection[Hashable]) -> Graph:
+    ops, same = [], dict[Value, Value]()
+    for op in graph.ops:
+        if op.attributes.of_remat and _identity(op.origin) in identities:
+            same.update(zip(op.outputs, (same.get(v, v) for v in op.inputs), strict=True))
+        else:
+            ops.append(op.map_regions(lambda region: _without_barriers(region, identities)))
+    return substitute(graph.with_ops(ops), same)
 
 
-def check_remats(graph: Graph, chunks: Chunks) -> None:
+def drop_wide_remats(step: Compilation) -> bool:
+    """Takes out each remat whose weights no single chunk has.
+
+    Input: `step.chunks`, and the graph in `step.uncut`.
+    Output: if there is such a remat, that graph without it, a note, and True.
+    Example: a `jax.checkpoint` around the whole model loses its barrier and its recomputation.
+    """
+    chunks = step.chunks
+    assert chunks is not None
+
     def is_wide(barrier: Op) -> bool:
         weights = (w for value in barrier.inputs for w in chunks.weights_read.get(value, ()))
         used = [chunks.users[weight] for weight in weights if chunks.users[weight]]
         return bool(used) and not set.intersection(*used)
 
-    if wide := {op.origin for op in graph.ops if op.params.get("of_remat") and is_wide(op)}:
-        raise WideRemat(wide)
+    wide = {op.origin for op in step.local.ops if op.attributes.of_remat and is_wide(op)}
+    if wide:
+        graph, step.inputs, step.notes = step.uncut
+        lines = ", ".join(sorted({origin.source for origin in wide}))
+        step.notes.append(
+            f"The remat at {lines} spans stages and is ignored: put it around each layer"
+        )
+
+        step.start_over(_recomputing_early(_without_barriers(graph, set(map(_identity, wide)))))
+    return bool(wide)

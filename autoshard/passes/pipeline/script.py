@@ -11,13 +11,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from autoshard.ir.graph import Value
-from autoshard.passes.pipeline.programs import (
-    BETWEEN,
-    FIRST_PASS,
-    StageProgram,
-)
-from autoshard.passes.pipeline.stages import Staged
-from autoshard.passes.readable import small_results
+from autoshard.passes.pipeline.programs import BETWEEN, FIRST_PASS, StageProgram
+from autoshard.passes.pipeline.staged import Staged
+from autoshard.passes.sharding.readable import small_results
 
 
 @dataclass(eq=False)
@@ -58,7 +54,7 @@ class Script:
         outputs: The slots of each output that is made: one, or for a shared one, one a stage.
     """
 
-    steps: list[Run | Send]
+    actions: list[Run | Send]
     slots: int
     outputs: dict[int, list[int]]
 
@@ -81,7 +77,9 @@ def _in_order(staged: Staged) -> list[tuple[Moment, Moment, StageProgram, int]]:
     is_coupled = any(program.part == BETWEEN for program in staged.programs)
     by_work = {program.work: program for program in staged.programs}
     runs: list[tuple[Moment, Moment, StageProgram, int]] = [
-        ((p.part, -p.wave), (p.part, 1 - p.wave), p, 0) for p in staged.programs if p.work is None
+        ((p.part, -p.superstep), (p.part, 1 - p.superstep), p, 0)
+        for p in staged.programs
+        if p.work is None
     ]
     for task, start, end in staged.timeline:
         program = by_work[task[:2]]
@@ -135,23 +133,23 @@ def write_script(staged: Staged, spans_processes: bool = False) -> Script:
         for program in staged.programs
         for before, after in program.accumulators.items()
     }
-    steps: list[Run | Send] = list(sends(None, 0))
+    actions: list[Run | Send] = list(sends(None, 0))
     outputs: dict[int, list[int]] = {}
     shared = shared_outputs(staged, spans_processes)
     pending: list[tuple[Moment, int, list[Send]]] = []
     for start, end, program, microbatch in _in_order(staged):
         while pending and pending[0][0] <= start:
-            steps += heapq.heappop(pending)[2]
+            actions += heapq.heappop(pending)[2]
         reads = [
             slot(v, program.sources.get(v), program.stage, microbatch) for v in program.graph.inputs
         ]
         writes = [slot(value, program, program.stage, microbatch) for value in program.exports]
         made = [slots["output", position, program.stage] for position in program.results]
         outputs |= {position: [n] for position, n in zip(program.results, made, strict=True)}
-        steps.append(Run(program, microbatch, reads, [*writes, *made]))
-        heapq.heappush(pending, (end, len(steps), [*sends(program, microbatch), *share(program)]))
-    steps += (send for _, _, due in sorted(pending) for send in due)
-    last_uses = {number: step for step in steps for number in (*step.reads, *step.writes)}
+        actions.append(Run(program, microbatch, reads, [*writes, *made]))
+        heapq.heappush(pending, (end, len(actions), [*sends(program, microbatch), *share(program)]))
+    actions += (send for _, _, due in sorted(pending) for send in due)
+    last_uses = {slot: action for action in actions for slot in (*action.reads, *action.writes)}
     for number in set(last_uses).difference(*outputs.values()):
         last_uses[number].frees.append(number)
-    return Script(steps, len(slots), outputs)
+    return Script(actions, len(slots), outputs)

@@ -6,56 +6,64 @@ to piece. A stacked leaf becomes one input for each stage.
 """
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax import lax
 
 from autoshard.errors import ShardingError
-from autoshard.ir.graph import Graph, Op, Value, copied, without_dead_ops
-from autoshard.ir.leaves import Leaf
+from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.operations import apply, slice_along
 from autoshard.ir.origin import Origin
-from autoshard.ir.placement import AxisSizes, group_size
+from autoshard.ir.placement import AxisSizes, divides, group_size
 from autoshard.ir.resizing import resized, resized_graph, shortened
-from autoshard.passes.layout import Layout
-from autoshard.passes.pipeline.layer_axis import (
-    LAYER_STACK,
-    LAYERS,
-    layers_dim,
-    spread_layers,
-)
-
-PIECE = "piece"
-"""The `facts` of a scan over one chunk's layers, and of a slice that cuts a chunk off a stage's."""
+from autoshard.ir.rewriting import copied, without_dead_ops
+from autoshard.passes.analysis.inputs import Inputs
+from autoshard.passes.pipeline.layer_axis import LAYER_STACK, LAYERS, layers_dim, spread_layers
+from autoshard.passes.sharding.layout import Layout
 
 _JOINS = {"sum": lax.add_p, "max": lax.max_p, "min": lax.min_p}
 
 
 def cuts_off_a_chunk(op: Op) -> bool:
-    return op.name == "slice" and op.facts == PIECE
+    return op.name == "slice" and op.attributes.is_chunk
 
 
 @dataclass(frozen=True)
 class Stacked:
-    """A step with its stack cut.
+    """A step with its stacks cut.
 
     Attributes:
         inputs: For each of the step's inputs, the graph's: one, or one for each stage.
         outputs: The same for its outputs.
+        chunks: How many each stage runs.
     """
 
     graph: Graph
-    leaves: list[Leaf]
-    carried: dict[int, int]
+    carried: Mapping[int, int]
     inputs: list[list[int]]
     outputs: list[list[int]]
+    chunks: int
 
     @classmethod
-    def uncut(cls, graph: Graph, leaves: Sequence[Leaf], carried: dict[int, int]) -> "Stacked":
+    def uncut(cls, graph: Graph, given: Inputs, chunks: int) -> "Stacked":
         inputs, outputs = (
             [[i] for i in range(len(side))] for side in (graph.inputs, graph.outputs)
         )
-        return cls(graph, list(leaves), carried, inputs, outputs)
+        return cls(graph, given.carried, inputs, outputs, chunks)
+
+    def renumbered(self, old: Inputs) -> Inputs:
+        """What is known of each input, said of each of its parts."""
+
+        def parts(indices: Iterable[int]) -> list[int]:
+            return [part for index in indices for part in self.inputs[index]]
+
+        leaves = [leaf for leaf, own in zip(old.leaves, self.inputs, strict=True) for _ in own]
+        batch = {part: dim for index, dim in old.batch.items() for part in self.inputs[index]}
+        return Inputs(
+            leaves, self.carried, batch, parts(old.data), parts(old.weights), parts(old.buffers)
+        )
 
 
 class _Unroller:
@@ -66,31 +74,18 @@ class _Unroller:
         self._unjoined: dict[Value, int] = {}
 
     def cut(
-        self, value: Value, dim: int, count: int, origin: Origin, facts: str | None = None
+        self, value: Value, dim: int, count: int, origin: Origin, is_chunk: bool = False
     ) -> list[Value]:
-        pieces = [shortened(value, dim, count) for _ in range(count)] if count > 1 else [value]
-        for i, piece in enumerate(pieces if count > 1 else ()):
-            starts = tuple(i * piece.shape[dim] * (d == dim) for d in range(len(value.shape)))
-            limits = tuple(
-                start + length for start, length in zip(starts, piece.shape, strict=True)
-            )
-            params = {"start_indices": starts, "limit_indices": limits, "strides": None}
-            self.ops.append(
-                Op("slice", (value,), (piece,), params, origin, lax.slice_p, facts=facts)
-            )
+        if count == 1:
+            return [value]
+        pieces = [shortened(value, dim, count) for _ in range(count)]
+        for number, piece in enumerate(pieces):
+            op = slice_along(value, dim, number * piece.shape[dim], piece, origin)
+            self.ops.append(op.marked(is_chunk=is_chunk))
         return pieces
 
     def join(self, pieces: Sequence[Value], dim: int, result: Value, origin: Origin) -> Value:
-        self.ops.append(
-            Op(
-                "concatenate",
-                tuple(pieces),
-                (result,),
-                {"dimension": dim},
-                origin,
-                lax.concatenate_p,
-            )
-        )
+        self.ops.append(apply(lax.concatenate_p, pieces, result, origin, dimension=dim))
         return result
 
     def define(self, value: Value, dim: int, pieces: list[Value]) -> None:
@@ -108,23 +103,37 @@ class _Unroller:
             self.pieces[value, dim] = self.cut(self.whole(value, origin), dim, self._count, origin)
         return self.pieces[value, dim]
 
+    def by_stage_in(self, value: Value, stages: int) -> list[Value]:
+        """Each stage's part of a stacked input, from which the input's pieces are cut."""
+        parts, chunks = [shortened(value, 0, stages) for _ in range(stages)], self._count // stages
+        self.define(
+            value, 0, [p for part in parts for p in self.cut(part, 0, chunks, Origin(), True)]
+        )
+        return parts
+
+    def by_stage_out(self, value: Value, stages: int) -> list[Value]:
+        """Each stage's part of a stacked output."""
+        pieces, chunks = self.parts(value, 0, Origin()), self._count // stages
+        if chunks == 1:
+            return pieces
+        groups = (pieces[first : first + chunks] for first in range(0, self._count, chunks))
+        return [self.join(group, 0, shortened(value, 0, stages), Origin()) for group in groups]
+
     def _new_piece(self, value: Value) -> Value:
         dim = layers_dim(self._layout.of(value))
-        return (
-            Value(value.shape, value.dtype) if dim is None else shortened(value, dim, self._count)
-        )
+        return value.like() if dim is None else shortened(value, dim, self._count)
 
     def _on_pieces(self, op: Op, inputs: Sequence[Value], outputs: Sequence[Value]) -> Op:
         copy = resized(op, inputs, outputs)
         if op.name == "constraint":  # A piece may have fewer layers than the axes on them.
             constraint = op.params["constraint"]
             pairs = zip(inputs[0].shape, constraint.dims, strict=True)
-            uneven = [a for n, axes in pairs if n % group_size(axes, self._sizes) for a in axes]
-            copy.params = {"constraint": constraint.without(uneven)}
+            uneven = [axes for n, axes in pairs if not divides(n, group_size(axes, self._sizes))]
+            copy.params = {"constraint": constraint.without(sum(uneven, ()))}
         return copy
 
     def _barrier(self, op: Op, dims: Sequence[int | None]) -> None:
-        """It stays one operation, since each of its results is just its operand."""
+        """Writes one barrier for all the pieces, since each result is just its operand."""
         inputs: list[Value] = []
         outputs: list[Value] = []
         for before, after, dim in zip(op.inputs, op.outputs, dims, strict=True):
@@ -168,7 +177,7 @@ class _Unroller:
         if LAYERS in self._layout.of(value).partial:
             self._reduce(value, pieces, op)
         elif op.regions:  # Nothing inside mixes layers, so the result follows from none of them.
-            self.ops.append(Op("copy", (pieces[0],), (value,), {}, op.origin, lax.copy_p))
+            self.ops.append(apply(lax.copy_p, pieces[:1], value, op.origin))
         else:
             raise ShardingError(
                 f"{op.origin.source}: Pipeline cannot tell how {op.name} combines the layers of a "
@@ -177,92 +186,61 @@ class _Unroller:
 
     def _chained(self, scan: Op, copies: list[Op]) -> list[Op]:
         start, carried = scan.params["constants"], scan.params["carried"]
-        params, carry = (
-            {**scan.params, "length": scan.params["length"] // self._count},
-            scan.inputs[start : start + carried],
-        )
-        chain = []
+        params = {**scan.params, "length": scan.params["length"] // self._count}
+        carry, chain = scan.inputs[start : start + carried], []
         for step, copy in enumerate(copies[:: -1 if scan.params["reverse"] else 1], 1):
             inputs = (*copy.inputs[:start], *carry, *copy.inputs[start + carried :])
             carry = (scan if step == self._count else copy).outputs[:carried]
             piece = copy.rewired(
                 inputs, (*carry, *copy.outputs[carried:]), tuple(map(copied, scan.regions))
             )
-            chain.append(dataclasses.replace(piece, params=params, facts=PIECE))
+            chain.append(dataclasses.replace(piece, params=params).marked(is_chunk=True))
         return chain
 
     def _reduce(self, value: Value, pieces: list[Value], op: Op) -> None:
         primitive, total = _JOINS[self._layout.of(value).reduction], pieces[0]
         for piece in pieces[1:]:
-            result = value if piece is pieces[-1] else Value(value.shape, value.dtype)
-            self.ops.append(Op(primitive.name, (total, piece), (result,), {}, op.origin, primitive))
+            result = value if piece is pieces[-1] else value.like()
+            self.ops.append(apply(primitive, [total, piece], result, op.origin))
             total = result
 
 
 def cut_stack(
-    graph: Graph,
-    leaves: Sequence[Leaf],
-    carried: dict[int, int],
-    stack: Sequence[int],
-    stages: int,
-    chunks: int,
-    sizes: AxisSizes,
+    graph: Graph, given: Inputs, stack: Sequence[int], stages: int, chunks: int, sizes: AxisSizes
 ) -> Stacked:
     """Cuts the `stack` inputs, and all that goes with them, into `stages * chunks` pieces."""
     count, layers = stages * chunks, graph.inputs[stack[0]].shape[0]
-    if layers % count:
+    if not divides(layers, count):
         raise ShardingError(
-            f"{leaves[stack[0]].name} stacks {layers} layers, which do not divide into {stages} "
-            f"stages of {chunks} chunk(s) each. Change the axis's size or the number of layers."
+            f"{given.leaves[stack[0]].name} stacks {layers} layers, which do not divide into "
+            f"{stages} stages of {chunks} chunk(s) each. Change the axis's size or the number of "
+            "layers."
         )
-    seen, layout = spread_layers(graph, carried, stack, count)
-    unroller, origin = _Unroller(layout, sizes), Origin()
-    inputs: list[list[Value]] = []
-    for value in graph.inputs:
-        is_stacked = layers_dim(layout.of(value)) == 0
-        inputs.append(
-            [shortened(value, 0, stages) for _ in range(stages)] if is_stacked else [value]
-        )
-        if is_stacked:
-            unroller.define(
-                value,
-                0,
-                [p for part in inputs[-1] for p in unroller.cut(part, 0, chunks, origin, PIECE)],
-            )
+    seen, layout = spread_layers(graph, given.carried, stack, count)
+    unroller = _Unroller(layout, sizes)
+    is_stacked = [layers_dim(layout.of(value)) == 0 for value in graph.inputs]
+    inputs = [
+        unroller.by_stage_in(value, stages) if is_cut else [value]
+        for value, is_cut in zip(graph.inputs, is_stacked, strict=True)
+    ]
     for seen_op, op in zip(seen, graph.ops, strict=True):
         unroller.add(seen_op, op)
     outputs: list[list[Value]] = []
     for position, value in enumerate(graph.outputs):
-        if position not in carried or inputs[carried[position]] == [
-            graph.inputs[carried[position]]
-        ]:
-            outputs.append([unroller.whole(value, origin)])
-            continue
-        pieces = unroller.parts(value, 0, origin)
-        groups = [pieces[stage * chunks : (stage + 1) * chunks] for stage in range(stages)]
-        outputs.append(
-            [
-                g[0] if chunks == 1 else unroller.join(g, 0, shortened(value, 0, stages), origin)
-                for g in groups
-            ]
-        )
-    flat_inputs, flat_outputs = (
-        tuple(v for part in side for v in part) for side in (inputs, outputs)
+        if position in given.carried and is_stacked[given.carried[position]]:
+            outputs.append(unroller.by_stage_out(value, stages))
+        else:
+            outputs.append([unroller.whole(value, Origin())])
+    input_parts, output_parts = _numbered(inputs), _numbered(outputs)
+    carried: dict[int, int] = {}
+    for position, index in given.carried.items():
+        carried.update(zip(output_parts[position], input_parts[index], strict=True))
+    cut = Graph(
+        tuple(itertools.chain(*inputs)), tuple(unroller.ops), tuple(itertools.chain(*outputs))
     )
-    input_places, output_places = _places(inputs), _places(outputs)
-    return Stacked(
-        without_dead_ops(Graph(flat_inputs, tuple(unroller.ops), flat_outputs)),
-        [leaf for leaf, part in zip(leaves, inputs, strict=True) for _ in part],
-        {
-            o: i
-            for out, source in carried.items()
-            for o, i in zip(output_places[out], input_places[source], strict=True)
-        },
-        input_places,
-        output_places,
-    )
+    return Stacked(without_dead_ops(cut), carried, input_parts, output_parts, chunks)
 
 
-def _places(parts: Sequence[Sequence[Value]]) -> list[list[int]]:
+def _numbered(parts: Sequence[Sequence[Value]]) -> list[list[int]]:
     numbers = iter(range(sum(map(len, parts))))
     return [[next(numbers) for _ in part] for part in parts]

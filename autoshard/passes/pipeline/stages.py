@@ -1,66 +1,52 @@
 """Makes a pipeline of a per-device graph that was partitioned over micro-batches."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+import functools
+import math
+from collections.abc import Callable, Sequence
 
 from autoshard.errors import ShardingError
 from autoshard.ir.flops import flops
-from autoshard.ir.graph import Graph, Op, Value, without_dead_ops
-from autoshard.ir.leaves import Leaf
-from autoshard.ir.origin import Phase
+from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.operations import Intrinsic
+from autoshard.ir.rewriting import without_dead_ops
+from autoshard.ir.schedules import Orders, PipelineShape, Timed, simulate
+from autoshard.ir.time_axis import TIME
+from autoshard.passes.compilation import Compilation
 from autoshard.passes.microbatch.accumulators import accumulator
 from autoshard.passes.microbatch.loops import prologue_passes, roll
-from autoshard.passes.microbatch.timeline import Timeline
+from autoshard.passes.microbatch.repetition import MicrobatchLoop
 from autoshard.passes.microbatch.unroll import Unrolled
 from autoshard.passes.pipeline import cuts
 from autoshard.passes.pipeline.chunks import Chunks
-from autoshard.passes.pipeline.options import Shape, choose_schedule
-from autoshard.passes.pipeline.programs import StageProgram, early_effects, split_programs
-from autoshard.passes.pipeline.remat import check_remats
-from autoshard.passes.pipeline.schedules import Orders, Timed, make_orders, simulate
-from autoshard.passes.pipeline.stacks import PIECE, Stacked
-from autoshard.passes.pipeline.sweeps import find_sweeps
-from autoshard.passes.pipeline.waves import assign_stages, find_owners, reductions_of_state
-from autoshard.strategies import Pipeline
-
-
-@dataclass(frozen=True)
-class Staged:
-    """A step as programs for stages. Inputs and outputs are numbered as in `stacked.graph`.
-
-    Attributes:
-        inputs: The values that the programs know the step's inputs as.
-        weights: The inputs that are the model's.
-        split: Explicit cuts that give these stages, or the user's path of a stack.
-        orders: Each stage's tasks.
-        timeline: The tasks in the order that every process follows, with simulated times.
-    """
-
-    axes: tuple[str, ...]
-    shape: Shape
-    schedule: str
-    split: cuts.Split | str | None
-    stacked: Stacked
-    programs: list[StageProgram]
-    inputs: Sequence[Value]
-    weights: Collection[int]
-    input_stages: list[int]
-    output_stages: list[int]
-    orders: Orders
-    timeline: list[Timed]
-    notes: list[str]
+from autoshard.passes.pipeline.cuts import Cuts
+from autoshard.passes.pipeline.options import choose_schedule
+from autoshard.passes.pipeline.programs import (
+    Assignment,
+    StageProgram,
+    early_effects,
+    split_programs,
+)
+from autoshard.passes.pipeline.staged import Staged
+from autoshard.passes.pipeline.traversals import find_traversals
+from autoshard.passes.pipeline.updates import assign_stages, reductions_of_state
 
 
 def _piece_of(op: Op) -> Op | None:
     """The scan over one chunk's layers that `op` is, or was in."""
     scan = op.origin.loop if isinstance(op.origin, Unrolled) else op
-    return scan if scan is not None and scan.name == "scan" and scan.facts == PIECE else None
+    return scan if scan is not None and scan.name == "scan" and scan.attributes.is_chunk else None
+
+
+def _shape(step: Compilation) -> PipelineShape:
+    return PipelineShape(
+        math.prod(step.stage_sizes.values()), step.stacked.chunks, step.sizes[TIME]
+    )
 
 
 def _find_cuts(
-    chunks: Chunks, pipeline: Pipeline, shape: Shape
-) -> tuple[cuts.Split | str | None, list[int]]:
-    forward, count, split = chunks.forward, shape.stages * shape.chunks, pipeline.split
+    forward: cuts.Forward, split: Cuts | str | None, shape: PipelineShape
+) -> tuple[Cuts | str | None, list[int]]:
+    count = shape.stages * shape.chunks
     if not forward.ops:
         raise ShardingError(
             "A pipeline needs a step that runs a model on a batch of two rows or more, and this "
@@ -83,112 +69,118 @@ def _simulate(programs: Sequence[StageProgram], orders: Orders, count: int) -> l
     return simulate(orders, costs, needs, count)
 
 
-def make_stages(
-    graph: Graph,
-    timed: Collection[Value],
-    stacked: Stacked,
-    weights: Collection[int],
-    pipeline: Pipeline,
-    shape: Shape,
-    kept_on: Mapping[int, int],
-    bypassed: Collection[int],
-) -> Staged:
-    """Cuts `graph` into stages.
+def assign_chunks(step: Compilation) -> None:
+    """Finds the cuts, and gives each operation that runs for every micro-batch its chunk.
 
-    Args:
-        weights: The inputs that are the model's.
-        kept_on: The stages that earlier plans keep some inputs on.
-        bypassed: The outputs that no program need make.
+    Input: `step.local`, written as for one micro-batch.
+    Output: `step.chunks`; and in `step.local`, loops for the sums that need no weights.
+    Example: in `x @ w0 @ w1` on two stages, `@ w0` and its gradients get chunk 0.
     """
-    leaves: dict[Value, Leaf] = {graph.inputs[i]: stacked.leaves[i] for i in weights}
-    stages, last = shape.stages, shape.stages * shape.chunks - 1
-    timeline = Timeline(graph, timed, leaves)
-    graph = roll(timeline, prologue_passes(timeline), shape.microbatches)
-    timeline = Timeline(graph, timed, leaves)
-    timeline.check_one_round()
-    updates = {
-        graph.outputs[o]: graph.inputs[i] for o, i in stacked.carried.items() if i in weights
-    }
-    owners = find_owners(
-        timeline, {new: old for new, old in updates.items() if new in timeline.late}
-    )
-    chunks = Chunks(timeline, leaves, set(owners.values()))
-    split, positions = _find_cuts(chunks, pipeline, shape)
-    gradients = {
-        s: owners[s.outputs[0]]
-        for s in timeline.sinks
-        if s.outputs[0] in owners and s.origin.phase is Phase.BACKWARD
-    }
-    chunks.assign(positions, gradients)
-    check_remats(graph, chunks)
-    sweeps = find_sweeps(timeline, chunks.chunk_of, last)
-    coupling = next(iter(timeline.couplings), None)
-    schedule, notes = choose_schedule(pipeline, shape, coupling, sweeps.turn)
-    if schedule == "zero-bubble":
-        sweeps.put_off_weight_gradients(timeline)
-    # Losses that nothing returns have shown the way through the stages, and can go now.
-    outputs = tuple(value for i, value in enumerate(graph.outputs) if i not in bypassed)
-    live = set(without_dead_ops(Graph(graph.inputs, graph.ops, outputs)).ops)
-    work = {op: task for op, task in sweeps.work.items() if op in live and op in chunks.chunk_of}
+    assert step.request.pipeline is not None
+    loop = MicrobatchLoop(step.local, step.timed, step.inputs.model)
+    step.local = roll(loop, prologue_passes(loop), step.sizes[TIME])
+    loop = MicrobatchLoop(step.local, step.timed, step.inputs.model)
+    loop.check_depth()
+    step.chunks = Chunks(loop, step.inputs)
+    step.chunks.assign(*_find_cuts(step.chunks.forward, step.request.pipeline.split, _shape(step)))
 
+
+def _input_homes(
+    step: Compilation, chunks: Chunks, stage_of: Callable[[int], int]
+) -> dict[Value, int]:
+    """The stage of each input that the model reads, that an earlier plan placed, or that is cut."""
+    values, users = step.local.inputs, chunks.users
     homes = {
-        weight: min(chunks.users[weight]) % stages for weight in leaves if chunks.users[weight]
+        values[i]: stage_of(min(users[values[i]])) for i in step.inputs.model if users[values[i]]
     }
-    homes |= {graph.inputs[index]: stage for index, stage in kept_on.items()}
-    homes |= {
-        graph.inputs[i]: stage
-        for parts in stacked.inputs
-        if len(parts) > 1
-        for stage, i in enumerate(parts)
-    }
-    accumulators = {
-        sink: accumulator(sink, shape.microbatches) for sink in timeline.sinks if sink in live
-    }
-    adding = {each: sweeps.work[sink] for sink, each in accumulators.items()}
-    ops = [new for op in graph.ops for new in accumulators.get(op, (op,))]
-    elsewhere = timeline.repeated.union(early_effects(timeline))
-    once = [op for op in ops if op.name not in ("start", "accumulate") and op not in elsewhere]
-    totals = {each.add.outputs[0]: task[1] % stages for each, task in adding.items()}
-    owned = {value: homes[owner] for value, owner in owners.items() if owner in homes}
+    for index in step.settled:
+        if (stage := step.request.stage_of(step.inputs.leaves[index])) is not None:
+            homes[values[index]] = stage
+    for parts in (parts for parts in step.stacked.inputs if len(parts) > 1):
+        homes |= {values[index]: stage for stage, index in enumerate(parts)}
+    return homes
+
+
+def _place_update(
+    step: Compilation, chunks: Chunks, assignment: Assignment, last: int
+) -> list[int]:
+    """Fills in the stages of the work after the micro-batches, and returns those of the outputs."""
+    loop, graph, carried = chunks.loop, step.local, step.inputs.carried
+    homes, stage_of = assignment.homes, assignment.stage_of
+    elsewhere = loop.repeated.union(early_effects(loop))
+    adding = Intrinsic.START_TOTAL, Intrinsic.ACCUMULATE
+    once = [op for op in assignment.ops if op.name not in adding and op not in elsewhere]
+    totals = {each.add.outputs[0]: stage_of(c) for each, (_, c) in assignment.accumulators.items()}
+    owned = {value: homes[owner] for value, owner in chunks.owners.items() if owner in homes}
     readers = chunks.first_readers()
     # Optimizer state lives where its update runs, and only then can its own sums be placed.
     for _ in range(2):
-        late_stages = assign_stages(
-            once, totals, owned, stages - 1, reductions_of_state(timeline, homes)
-        )
-        made_on = {value: stage for op, stage in late_stages.items() for value in op.outputs}
-        for position, index in stacked.carried.items():
-            reader = readers.get(graph.inputs[index], 0) % stages
+        fixed = reductions_of_state(loop, homes)
+        assignment.late_stages = assign_stages(once, totals, owned, last, fixed)
+        made_on = {v: stage for op, stage in assignment.late_stages.items() for v in op.outputs}
+        for position, index in carried.items():
+            reader = stage_of(readers.get(graph.inputs[index], 0))
             homes.setdefault(graph.inputs[index], made_on.get(graph.outputs[position], reader))
-    output_stages = [
-        homes[graph.inputs[stacked.carried[position]]]
-        if position in stacked.carried
-        else made_on.get(value, stages - 1)
+    return [
+        homes[graph.inputs[carried[position]]] if position in carried else made_on.get(value, last)
         for position, value in enumerate(graph.outputs)
     ]
-    wanted = [
-        None if position in bypassed else stage for position, stage in enumerate(output_stages)
-    ]
-    programs = split_programs(
-        timeline, ops, work, adding, sweeps.first_pass, late_stages, homes, wanted, stages
+
+
+def make_stages(step: Compilation) -> None:
+    """Cuts the per-device graph into programs for the stages, and orders their tasks.
+
+    Input: `step.local` and `step.chunks`.
+    Output: `step.staged`.
+    Example: two chunks give `forward 0`, `forward 1`, `backward 1` and `backward 0`, which run for
+    each micro-batch, and a `start` and an `update` for each stage.
+    """
+    pipeline, shape, graph, chunks = step.request.pipeline, _shape(step), step.local, step.chunks
+    assert pipeline is not None and chunks is not None
+    loop, last = chunks.loop, shape.stages * shape.chunks - 1
+    traversals = find_traversals(loop, chunks.chunk_of, last)
+    coupling = next(iter(loop.couplings), None)
+    schedule, notes = choose_schedule(pipeline, shape, coupling, traversals.turn)
+    step.notes += notes
+    if schedule.splits_backward:
+        traversals.put_off_weight_gradients(loop)
+    stage_of = functools.partial(schedule.stage_of, stages=shape.stages)
+
+    # Losses that nothing returns have shown the way through the stages, and can go now.
+    bypassed = {part for position in step.bypassed for part in step.stacked.outputs[position]}
+    outputs = tuple(value for i, value in enumerate(graph.outputs) if i not in bypassed)
+    live = set(without_dead_ops(Graph(graph.inputs, graph.ops, outputs)).ops)
+    accumulators = {
+        op: accumulator(op, shape.microbatches) for op in loop.accumulations if op in live
+    }
+    assignment = Assignment(
+        ops=[new for op in graph.ops for new in accumulators.get(op, (op,))],
+        work={
+            op: task for op, task in traversals.work.items() if op in live and op in chunks.chunk_of
+        },
+        accumulators={each: traversals.work[op] for op, each in accumulators.items()},
+        first_pass=traversals.first_pass,
+        stage_of=stage_of,
+        homes=(homes := _input_homes(step, chunks, stage_of)),
     )
+    output_stages = _place_update(step, chunks, assignment, stage_of(last))
+    wanted = {i: stage for i, stage in enumerate(output_stages) if i not in bypassed}
+    programs = split_programs(loop, assignment, wanted)
     for program in sorted(programs, key=lambda program: program.stage):
         for value in program.graph.inputs:
             homes.setdefault(value, program.stage)
-    input_stages = [homes.get(value, 0) for value in graph.inputs]
-    orders = make_orders(schedule, stages, shape.chunks, shape.microbatches, sweeps.count)
-    return Staged(
-        pipeline.axes,
-        shape,
-        schedule,
-        split,
-        stacked,
-        programs,
-        graph.inputs,
-        weights,
-        input_stages,
-        output_stages,
-        orders,
-        _simulate(programs, orders, shape.microbatches),
-        notes,
+    orders = schedule.orders(shape, traversals.count)
+    step.staged = Staged(
+        axes=pipeline.axes,
+        shape=shape,
+        schedule=schedule,
+        split=chunks.split,
+        stacked=step.stacked,
+        programs=programs,
+        inputs=graph.inputs,
+        input_stages=[homes.get(value, 0) for value in graph.inputs],
+        output_stages=output_stages,
+        traversals=traversals.count,
+        orders=orders,
+        timeline=_simulate(programs, orders, shape.microbatches),
     )

@@ -1,0 +1,7 @@
+"""Every private or version-dependent use of JAX, Flax and Orbax.
+
+JAX's are in `jax_internals`, and are called as `compat.is_tracing()`. Import the other modules by
+name: `binding` and `cudnn` for JAX, `nnx_graphs` and `nnx_tags` for Flax, `orbax_store` for Orbax.
+"""
+
+from autoshard.compat.jax_internals import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Chips, their links, and virtual devices to plan for."""

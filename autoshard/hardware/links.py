@@ -1,0 +1,111 @@
+"""How long a collective takes, by its size and the links that its mesh axes lie on."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from jax.sharding import AbstractMesh, Mesh
+
+from autoshard.hardware.chips import Hardware
+from autoshard.ir.collectives import Move, ring_traffic
+
+_LINK_EFFICIENCY = {"gpu": 0.82, "tpu": 0.9, "cpu": 1.0}
+"""The share of a link's peak that a collective reaches. In the JAX scaling book's measurements an
+H100's all-reduce reaches 370 of its 450 GB/s. A TPU's is a guess, and a CPU's peak is its rate."""
+_HOPS_BETWEEN_PROCESSES = 10
+"""A guess: how many hops inside a process one between CPU processes is worth."""
+_MOST_HOPS = 128
+"""A guess: the hops beyond which, among switched nodes, a tree replaces the ring."""
+
+
+def process_count(mesh: Mesh) -> int:
+    return len({device.process_index for device in mesh.devices.flat})
+
+
+def _node_size(hardware: Hardware, mesh: Mesh | AbstractMesh) -> int:
+    """As given. Otherwise CPU devices form a node if they share a process, and others all do."""
+    if hardware.node_size is None and hardware.platform == "cpu" and isinstance(mesh, Mesh):
+        return mesh.size // process_count(mesh)
+    return hardware.node_size or mesh.size
+
+
+def with_node_size(hardware: Hardware, mesh: Mesh) -> Hardware:
+    """`hardware` with the nodes that it has on `mesh`, for use where there are no devices."""
+    return dataclasses.replace(hardware, node_size=_node_size(hardware, mesh))
+
+
+@dataclass(frozen=True)
+class Links:
+    """The devices' links, if the mesh's last axes lie inside a node, as `make_mesh` lays them.
+
+    Attributes:
+        inside: For each axis, how many of its devices share a node.
+        crowding: How many CPU devices that run one program take turns on each core.
+    """
+
+    hardware: Hardware
+    sizes: dict[str, int]
+    inside: dict[str, int]
+    crowding: float
+
+    @classmethod
+    def of(
+        cls, mesh: Mesh | AbstractMesh, hardware: Hardware, stage_axes: Collection[str] = ()
+    ) -> "Links":
+        """`stage_axes` are a pipeline's, whose stages run programs of their own."""
+        room, inside = _node_size(hardware, mesh), {}
+        for axis, size in reversed(mesh.shape.items()):
+            inside[axis] = min(size, room)
+            room = max(room // size, 1)
+        together = math.prod(count for axis, count in inside.items() if axis not in stage_axes)
+        crowding = max(together / (hardware.cores or together), 1)
+        return cls(hardware, dict(mesh.shape), inside, crowding)
+
+    def devices_in_node(self, axes: Iterable[str]) -> int:
+        return math.prod(self.inside[axis] for axis in axes)
+
+    def crosses_nodes(self, axes: Collection[str]) -> bool:
+        return any(self.inside[axis] < self.sizes[axis] for axis in axes)
+
+    def _near_bandwidth(self, devices: int) -> float:
+        """The rate of a group in one node. On a torus it uses each dimension that it spans."""
+        dims = self.hardware.torus_dims
+        if dims is None:
+            return self.hardware.link_bandwidth
+        chips = math.prod(self.inside.values())
+        ring = 4 if dims == 3 else 16  # A TPU's axis wraps at this length, says the scaling book.
+        spanned = dims * math.log(devices) / math.log(chips)
+        wraps = chips >= ring**dims and devices >= ring
+        return self.hardware.link_bandwidth * max(spanned, 1) * (2 if wraps else 1)
+
+    def seconds_a_byte(self, axes: Collection[str]) -> float:
+        """What each further byte of a gather's result adds to its time, with cores to spare."""
+        links, large = dataclasses.replace(self, crowding=1), 2**30
+        start_up = links.seconds(Move.ALL_GATHER, 0, axes)
+        return (links.seconds(Move.ALL_GATHER, large, axes) - start_up) / large
+
+    def seconds(self, kind: str, result_bytes: float, axes: Collection[str]) -> float:
+        """For one collective whose result on one device has `result_bytes`."""
+        hardware = self.hardware
+        devices = math.prod(self.sizes[axis] for axis in axes)
+        if devices == 1:
+            return 0.0
+        near = self.devices_in_node(axes)
+        sent = ring_traffic(kind, result_bytes, devices)
+        transfer = sent / self._near_bandwidth(near) if near > 1 else 0.0
+        if near < devices:
+            # A ring leaves a node once, through the ports of all its members there.
+            is_ring = kind not in (Move.ALL_TO_ALL, Move.PERMUTE)
+            leaving = sent / near if is_ring else sent * (devices - near) / (devices - 1)
+            network = hardware.network_bandwidth or hardware.link_bandwidth
+            transfer = max(transfer, leaving / network)
+        dims = hardware.torus_dims or 1
+        hops = 1 if kind == Move.PERMUTE else dims * (devices ** (1 / dims) - 1)
+        hops *= 2 if kind == Move.ALL_REDUCE else 1
+        if hardware.platform == "cpu":
+            hops *= _HOPS_BETWEEN_PROCESSES if near < devices else 1
+        elif hardware.torus_dims is None:
+            hops = min(hops, _MOST_HOPS)
+        seconds = hops * hardware.latency + transfer / _LINK_EFFICIENCY[hardware.platform]
+        return seconds * self.crowding

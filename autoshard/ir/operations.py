@@ -1,0 +1,59 @@
+"""The operations that passes write, and the families that analyses sort operations into."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+
+from autoshard.ir.graph import Op, Value
+from autoshard.ir.origin import Origin
+
+
+class Intrinsic(enum.StrEnum):
+    """The names of autoshard's own operations, collectives aside. `lowering/` defines them."""
+
+    PACK = "pack"  # Lays arrays into a buffer, with part `i` of each of their `dims` in row `i`.
+    UNPACK = "unpack"
+    START_TOTAL = "start-total"  # Zeros to accumulate into.
+    ACCUMULATE = "accumulate"  # Adds a micro-batch to a total, by `reduction` or along `dim`.
+    FINISH_TOTAL = "finish-total"  # Divides a total by `divisor`, and casts it.
+    MICROBATCHES = "microbatches"  # A loop whose iterations are the positions along time.
+    IN_ORDER = "in-order"  # Runs its region, which passes a token on.
+    EMPTY_ARRAY = "empty-array"
+
+
+RESHAPES = frozenset({"broadcast_in_dim", "copy", "reshape", "squeeze", "transpose"})
+"""They keep every element of their operand, and compute nothing."""
+
+VIEWS = RESHAPES | {"slice"}
+"""XLA folds them into their users, at no cost."""
+
+CAST = "convert_element_type"
+
+
+def apply(
+    primitive: Primitive, inputs: Sequence[Value], result: Value, origin: Origin, **params: Any
+) -> Op:
+    """An operation of JAX's with one result."""
+    return Op(primitive.name, tuple(inputs), (result,), params, origin, primitive)
+
+
+def cast(value: Value, dtype: np.dtype, origin: Origin) -> Op:
+    params = {"new_dtype": np.dtype(dtype), "weak_type": False, "sharding": None}
+    return apply(lax.convert_element_type_p, [value], Value(value.shape, dtype), origin, **params)
+
+
+def slice_along(value: Value, dim: int, start: int, result: Value, origin: Origin) -> Op:
+    """Makes `result` the part of `value` that begins at `start` in one dimension."""
+    starts = tuple(start if d == dim else 0 for d in range(len(value.shape)))
+    limits = tuple(first + length for first, length in zip(starts, result.shape, strict=True))
+    params = {"start_indices": starts, "limit_indices": limits, "strides": None}
+    return apply(lax.slice_p, [value], result, origin, **params)
+
+
+def fill_zeros(result: Value, origin: Origin) -> Op:
+    params = {"shape": result.shape, "broadcast_dimensions": (), "sharding": None}
+    return apply(lax.broadcast_in_dim_p, [Value.scalar(0, result.dtype)], result, origin, **params)

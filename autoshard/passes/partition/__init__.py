@@ -1,0 +1,1 @@
+"""Turns a graph and its layout into one device's program."""

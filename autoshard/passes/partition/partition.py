@@ -1,0 +1,157 @@
+"""Writes the per-device program: local shapes, and a collective for each change of placement.
+
+Equal operations on equal operands are merged and dead ones dropped, as XLA would do, so that the
+collectives left here are those that run.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from autoshard.ir.collectives import COLLECTIVES, SUMS, Move
+from autoshard.ir.graph import Attributes, Change, Graph, Op, ShardOf, Value
+from autoshard.ir.operations import cast
+from autoshard.ir.origin import Origin
+from autoshard.ir.placement import Placement
+from autoshard.ir.rewriting import without_dead_ops, work_key
+from autoshard.ir.time_axis import TIME
+from autoshard.passes.compilation import Compilation
+from autoshard.passes.partition.routes import Route, find_route
+from autoshard.passes.sharding.layout import Layout
+from autoshard.rules.manual import EDGES
+
+
+class _Partitioner:
+    """Partitions one graph or region."""
+
+    def __init__(
+        self, layout: Layout, routes: dict[Hashable, Route], default_origin: Origin
+    ) -> None:
+        self._layout, self._routes, self._default_origin = layout, routes, default_origin
+        self._ops: list[Op] = []
+        self._versions: dict[Value, dict[Placement, Value]] = {}
+        self._producers: dict[Value, Op] = {}
+        self._emitted: dict[Hashable, tuple[Value, ...]] = {}
+        self._zeros: set[Value] = set()
+        self.timed: dict[Value, Placement] = {}
+
+    def run(self, graph: Graph, owner: Op | None) -> Graph:
+        inputs = tuple(self._local(value, self._layout.of(value)) for value in graph.inputs)
+        self._define(graph.inputs, inputs)
+        for op in graph.ops:
+            self._partition(op)
+        needed = self._layout.needed
+        outputs = [
+            self._fetch(value, needed[graph, i], owner, i) for i, value in enumerate(graph.outputs)
+        ]
+        return without_dead_ops(Graph(inputs, tuple(self._ops), tuple(outputs)))
+
+    def _local(self, value: Value, placement: Placement) -> Value:
+        return value.like(placement.local_shape(value.shape, self._layout.sizes))
+
+    def _define(self, values: tuple[Value, ...], locals_: tuple[Value, ...]) -> None:
+        for value, local in zip(values, locals_, strict=True):
+            self._versions[value] = {self._layout.of(value): local}
+            self._note_time(local, self._layout.of(value))
+
+    def _note_time(self, local: Value, placement: Placement) -> None:
+        if TIME in self._layout.sizes and (TIME in placement.partial or TIME in placement.axes):
+            self.timed[local] = placement
+
+    def _partition(self, op: Op) -> None:
+        layout = self._layout
+        needed = tuple([layout.needed[op, i] for i in range(len(op.inputs))])
+        inputs = tuple([self._operand(op, i, placement) for i, placement in enumerate(needed)])
+        self._producers.update(dict.fromkeys(op.outputs, op))
+        if op.name == "constraint" or op.name in EDGES:
+            self._define(op.outputs, inputs)
+            return
+        made = tuple([layout.of(value) for value in op.outputs])
+        regions = op.regions
+        if op.name != "shard_map":
+            regions = tuple(
+                _Partitioner(layout, self._routes, op.origin).run(r, op) for r in regions
+            )
+        local = op.rewired(inputs, tuple(map(self._local, op.outputs, made)), regions)
+        key = work_key(local)
+        if (rule := layout.rules.get(op)) is not None and rule.local is not None:
+            local.attributes = op.attributes._replace(shard_of=ShardOf(op, needed, made))
+        outputs = self._emit(local, None if key is None else (key, needed, made))
+        self._define(op.outputs, outputs)
+        if op.name == "broadcast_in_dim" and self._is_zero(inputs[0]):
+            self._zeros.update(outputs)
+
+    def _operand(self, op: Op, index: int, goal: Placement) -> Value:
+        value, narrow = op.inputs[index], self._layout.travels_as.get((op, index))
+        if narrow is None:
+            return self._fetch(value, goal, op, index)
+        stored = self._layout.of(value)
+        shard = self._cast(self._versions[value][stored], narrow, op.origin)
+        arrived = self._travel(value, {stored: shard}, goal, op, index)
+        return self._cast(arrived, value.dtype, op.origin)
+
+    def _cast(self, local: Value, dtype: np.dtype, origin: Origin) -> Value:
+        return self._emit(cast(local, dtype, origin), ("cast", local, dtype))[0]
+
+    def _emit(self, op: Op, key: Hashable | None) -> tuple[Value, ...]:
+        outputs = op.outputs if key is None else self._emitted.setdefault(key, op.outputs)
+        if outputs is op.outputs:
+            self._ops.append(op)
+        return outputs
+
+    def _is_zero(self, local: Value) -> bool:
+        return local in self._zeros or (local.literal is not None and not local.literal.any())
+
+    def _route(self, value: Value, start: Placement, goal: Placement) -> Route:
+        key = value.shape, start, goal
+        if key not in self._routes:
+            self._routes[key] = find_route(*key, self._layout.sizes, self._layout.scattered_early)
+        return self._routes[key]
+
+    def _fetch(self, value: Value, goal: Placement, user: Op | None, index: int) -> Value:
+        if value.literal is not None:
+            self._versions.setdefault(value, {Placement(()): value})
+        versions = self._versions[value]
+        return versions.get(goal) or self._travel(value, versions, goal, user, index)
+
+    def _travel(
+        self,
+        value: Value,
+        versions: dict[Placement, Value],
+        goal: Placement,
+        user: Op | None,
+        index: int,
+    ) -> Value:
+        """`value` placed as `goal`, from whichever of its versions is nearest."""
+        now = min(versions, key=lambda start: self._route(value, start, goal).cost)
+        local, producer = versions[now], self._producers.get(value)
+        for move, params, to in self._route(value, now, goal).hops:
+            if not (move is Move.KEEP_ON_FIRST and self._is_zero(local)):
+                change = Change(value, producer, user, index, now, to)
+                local = self._move(local, move, params, change)
+                self._note_time(local, to)
+            now, versions[to] = to, local
+        return local
+
+    def _move(self, local: Value, move: Move, params: dict[str, Any], change: Change) -> Value:
+        # A reduction belongs to what left it due, and any other move to what needs it.
+        blamed = (
+            (change.producer or change.user) if move in SUMS else (change.user or change.producer)
+        )
+        origin = blamed.origin if blamed else self._default_origin
+        result = local.like(change.after.local_shape(change.value.shape, self._layout.sizes))
+        attributes = Attributes(change=change if move in COLLECTIVES else None)
+        op = Op(move, (local,), (result,), params, origin, attributes=attributes)
+        return self._emit(op, (move, local, tuple(params.values())))[0]
+
+
+def partition(step: Compilation) -> None:
+    """Writes one device's program, with a route of collectives wherever a placement changes.
+
+    Input: `step.graph` and `step.layout`.
+    Output: `step.local`, whose collectives have the attribute `change`, and `step.timed`.
+    Example: `sum(x)` of `x: f32[8] [dp]` on two devices becomes `all-reduce(sum(x))` of `f32[4]`.
+    """
+    partitioner = _Partitioner(step.layout, {}, step.definition)
+    step.local, step.timed = partitioner.run(step.graph, None), partitioner.timed

@@ -1,0 +1,1 @@
+"""Orders and fuses the collectives of a per-device program."""

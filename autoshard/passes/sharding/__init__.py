@@ -1,0 +1,1 @@
+"""Decides a placement for each value of the whole step."""

@@ -1,0 +1,1 @@
+"""Expert parallelism: each device has some of the experts, and tokens come to them."""

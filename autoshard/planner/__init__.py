@@ -1,1 +1,0 @@
-"""Hardware, and what a partitioned step costs on it."""

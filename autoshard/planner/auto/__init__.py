@@ -1,1 +1,0 @@
-"""Chooses strategies: sketches every layout cheaply, then plans the best few in full."""

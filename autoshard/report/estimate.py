@@ -1,0 +1,103 @@
+"""What one step costs: memory and time, read off its per-device programs."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from autoshard.cost.kernels import Fused, fuse
+from autoshard.cost.kinds import ArrayKinds
+from autoshard.cost.memory import Memory, bytes_of, heap, into_donated
+from autoshard.cost.timing import time_program
+from autoshard.hardware.chips import Hardware
+from autoshard.hardware.links import Links
+from autoshard.ir.graph import Graph
+from autoshard.ir.rewriting import without_dead_ops
+from autoshard.ir.schedules import Timed
+from autoshard.passes.compilation import Compilation
+from autoshard.passes.pipeline.script import write_script
+from autoshard.report.array_kinds import find_kinds
+from autoshard.report.pipeline_estimate import stage_memory, time_pipeline
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One step's cost. The seconds of compute, communication and idling are the busiest stage's.
+
+    Attributes:
+        stages: The memory of one device of each stage; one entry without a pipeline.
+        communication_seconds: Only what compute does not hide.
+        timeline: A pipeline's tasks, in seconds from the step's start.
+        tokens: In the whole batch, if it holds integers of shape (rows, length).
+        flops: Of the products on one device of the busiest stage, recomputation included.
+    """
+
+    hardware: Hardware
+    stages: tuple[Memory, ...]
+    step_seconds: float
+    compute_seconds: float
+    communication_seconds: float
+    timeline: tuple[Timed, ...]
+    tokens: int | None
+    flops: int
+
+    @property
+    def memory(self) -> Memory:
+        """Of the fullest device."""
+        return max(self.stages, key=lambda memory: memory.total)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.memory.total
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.hardware.memory_bytes
+
+    @property
+    def idle_seconds(self) -> float:
+        return max(self.step_seconds - self.compute_seconds - self.communication_seconds, 0.0)
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """Over all the devices."""
+        return self.tokens / self.step_seconds if self.tokens and self.step_seconds else None
+
+
+def _program_memory(fused: Fused, kinds: ArrayKinds, donated: Collection[int]) -> Memory:
+    """The peak of a step that is one program.
+
+    XLA reserves a program's inputs and outputs for as long as it runs.
+    """
+    inputs, outputs = fused.graph.inputs, fused.graph.outputs
+    in_place = into_donated(outputs, (inputs[index] for index in donated))
+    reserved = [*inputs, *(value for value in outputs if value not in in_place)]
+    return bytes_of(reserved, kinds) + heap(fused, kinds)
+
+
+def _tokens(compilation: Compilation) -> int | None:
+    batch = (compilation.graph.inputs[index] for index in compilation.inputs.batch)
+    texts = [v for v in batch if len(v.shape) == 2 and jnp.issubdtype(v.dtype, jnp.integer)]
+    return max((value.shape[0] * value.shape[1] for value in texts), default=None)
+
+
+def estimate(compilation: Compilation, mesh: Mesh, donated: Collection[int]) -> Estimate:
+    """The cost of a compiled step on its target's hardware, if these inputs are donated."""
+    hardware, kinds = compilation.target.links.hardware, find_kinds(compilation)
+    timeline: tuple[Timed, ...] = ()
+    if staged := compilation.staged:
+        script, links = write_script(staged), Links.of(mesh, hardware, staged.axes)
+        fused = {program: fuse(program.graph, hardware.platform) for program in staged.programs}
+        given = {staged.inputs[part] for index in donated for part in staged.stacked.inputs[index]}
+        stages = stage_memory(staged, script, fused, kinds, given)
+        seconds, timing, timeline = time_pipeline(staged, script, fused, links)
+    else:
+        local = compilation.local
+        outputs = tuple(v for i, v in enumerate(local.outputs) if i not in compilation.bypassed)
+        kernels = fuse(without_dead_ops(Graph(local.inputs, local.ops, outputs)), hardware.platform)
+        stages = (_program_memory(kernels, kinds, donated),)
+        timing = time_program(kernels, compilation.target.links)
+        seconds = timing.seconds
+    busy = timing.compute, timing.communication
+    return Estimate(hardware, stages, seconds, *busy, timeline, _tokens(compilation), timing.flops)

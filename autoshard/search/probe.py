@@ -1,0 +1,188 @@
+"""Propagates each role once, over an axis of few devices, to see what it splits and sends.
+
+Which arrays a role splits hardly depends on its axis's size, so one probe serves every mesh.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from jax.sharding import AbstractMesh
+
+from autoshard.cost.kinds import ArrayKind
+from autoshard.errors import ShardingError
+from autoshard.hardware.chips import Hardware
+from autoshard.hardware.links import Links
+from autoshard.ir.collectives import Move
+from autoshard.ir.flops import PRODUCTS
+from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.placement import Placement
+from autoshard.passes.compilation import Compilation
+from autoshard.passes.compile import run_passes
+from autoshard.passes.request import Request, Target
+from autoshard.passes.sharding.layout import Layout
+from autoshard.report.array_kinds import find_kinds
+from autoshard.search.structure import Structure
+from autoshard.strategies import (
+    AxisStrategy,
+    ContextParallel,
+    DataParallel,
+    ExpertParallel,
+    TensorParallel,
+)
+
+ROWS, TENSOR, CONTEXT, EXPERTS = "<rows>", "<tensor>", "<context>", "<experts>"
+
+
+class Spread(NamedTuple):
+    """What an array is, and which roles split it.
+
+    Attributes:
+        tensor: The length of the dimension that tensor parallelism splits, or 0.
+        sequence: Whether `sequence=True` would split it instead.
+    """
+
+    kind: ArrayKind
+    rows: bool
+    tensor: int
+    sequence: bool
+    context: bool
+    experts: bool
+
+
+class Sending(NamedTuple):
+    """A collective over a role's axes. `unless` is a length: axes that divide it send nothing."""
+
+    role: str
+    move: Move
+    spread: Spread
+    unless: int = 0
+
+
+def _least_factor(number: int) -> int:
+    return next(n for n in range(2, number + 1) if number % n == 0)
+
+
+def _move(made: Placement, needed: Placement, axis: str) -> Move | None:
+    if axis in made.partial and axis not in needed.partial:
+        return Move.REDUCE_SCATTER if axis in needed.axes else Move.ALL_REDUCE
+    if axis not in made.axes:
+        return None
+    if axis not in needed.axes:
+        return Move.ALL_GATHER
+    moved = any((axis in a) != (axis in b) for a, b in zip(made.dims, needed.dims, strict=True))
+    return Move.ALL_TO_ALL if moved else None
+
+
+def _with_runs(graph: Graph, runs: int = 1) -> Iterator[tuple[Graph, int]]:
+    yield graph, runs
+    for op in graph.ops:
+        for region in op.regions if op.name != "shard_map" else ():
+            yield from _with_runs(region, runs * op.params.get("length", 1))
+
+
+class Probe:
+    """`layouts` has those of the `wanted` roles that the step accepts."""
+
+    def __init__(
+        self,
+        structure: Structure,
+        request: Request,
+        devices: int,
+        wanted: Collection[str],
+        hardware: Hardware,
+    ) -> None:
+        self._structure, self._graph = structure, structure.graph
+        leaves = [dataclasses.replace(leaf, spec=None) for leaf in structure.leaves]
+        self._inputs, self._hardware = (
+            dataclasses.replace(structure.inputs, leaves=leaves),
+            hardware,
+        )
+        self._request = Request((), request.arguments, request.batch)
+        self.layouts: dict[str, Layout] = {}
+        rows = [(DataParallel(ROWS), structure.rows)] if structure.rows > 1 else []
+        tensor = [(TensorParallel(TENSOR), devices)] if TENSOR in wanted else []
+        step = self._lay_out([*rows, *tensor]) or self._lay_out(rows) or self._lay_out([])
+        assert step is not None
+        if CONTEXT in wanted:
+            self._lay_out([(request.context or ContextParallel(CONTEXT), 2)], CONTEXT)
+        if EXPERTS in wanted and structure.experts[0] > 1:
+            self._lay_out([(ExpertParallel(EXPERTS, structure.experts[1]), structure.experts[0])])
+        step.local = step.graph  # As on one device.
+        self.kinds = find_kinds(step)
+        self.spread = functools.cache(self._spread)
+
+    def _lay_out(
+        self, roles: Sequence[tuple[AxisStrategy, int]], axis: str = ""
+    ) -> Compilation | None:
+        """The step laid out for these roles, each with a number that its axis must divide."""
+        strategies = [dataclasses.replace(s, axis=axis or s.axis) for s, _ in roles]
+        sizes = {s.axes[0]: _least_factor(n) for s, (_, n) in zip(strategies, roles, strict=True)}
+        shape = dict.fromkeys(sum(self._structure.annotated, ()), 1) | sizes
+        links = Links.of(AbstractMesh(tuple(shape.values()), tuple(shape)), self._hardware)
+        request = dataclasses.replace(self._request, strategies=strategies)
+        step = Compilation(self._graph, self._inputs, Target(links), request)
+        try:
+            run_passes(step, first="annotate", last="lay_out")
+        except ShardingError:
+            if not roles:
+                raise
+            return None
+        self.layouts |= dict.fromkeys(sizes, step.layout)
+        return step
+
+    def _length(self, value: Value, role: str) -> int:
+        if (layout := self.layouts.get(role)) is not None:
+            for length, axes in zip(value.shape, layout.of(value).dims, strict=False):
+                if role in axes:
+                    return length
+        return 0
+
+    @functools.cached_property
+    def _entering_layers(self) -> set[Value]:
+        """Under `sequence=True`, a split product gathers these, or makes them as a partial sum."""
+        return {
+            value
+            for op in self._graph.walk()
+            if op.name in PRODUCTS and any(self._length(v, TENSOR) for v in op.inputs)
+            for value in (*op.inputs, *op.outputs)
+        }
+
+    def _spread(self, value: Value) -> Spread:
+        kind, tensor = self.kinds.get(value, ArrayKind.ACTIVATION), self._length(value, TENSOR)
+        rows, is_activation = bool(self._length(value, ROWS)), kind is ArrayKind.ACTIVATION
+        return Spread(
+            kind,
+            rows,
+            tensor,
+            is_activation
+            and not tensor
+            and (rows or (self._structure.rows == 1 and len(value.shape) > 2))
+            and value not in self._entering_layers,
+            bool(self._length(value, CONTEXT)),
+            not is_activation and bool(self._length(value, EXPERTS)),
+        )
+
+    def sendings(self) -> Iterator[tuple[Sending, int, int]]:
+        """Each collective, with the bytes of its whole array and how often a step runs it."""
+        for graph, runs in _with_runs(self._graph):
+            users: list[tuple[Op | Graph, tuple[Value, ...]]] = [(graph, graph.outputs)]
+            users += [(op, op.inputs) for op in graph.ops]
+            for role, layout in self.layouts.items():
+                moves = {
+                    (value, _move(made, needed, role)): None
+                    for user, values in users
+                    for index, value in enumerate(values)
+                    if (made := layout.of(value)) != (needed := layout.needed.get((user, index)))
+                    and needed is not None
+                }
+                for value, move in moves:
+                    if move:
+                        yield Sending(role, move, self.spread(value)), value.nbytes, runs
+            for op in (op for op in graph.ops if op.name == "reshape"):
+                before, after = (self._length(v, TENSOR) for v in (op.inputs[0], op.outputs[0]))
+                if before != after and before and after:  # Features become heads, or the reverse.
+                    spread = self.spread(op.inputs[0])._replace(tensor=0)
+                    sending = Sending(TENSOR, Move.ALL_GATHER, spread, min(before, after))
+                    yield sending, op.inputs[0].nbytes, runs

@@ -1,0 +1,140 @@
+"""A step's work, memory and traffic at whole size, summed by how each array would be split.
+
+Repeated layers fall into the same rows, so the tables do not grow with depth.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator
+
+import numpy as np
+
+from autoshard.cost.kernels import Fused, Kernel, fuse, updates_in_place
+from autoshard.cost.kinds import ArrayKind
+from autoshard.cost.memory import into_donated, lifetimes
+from autoshard.cost.timing import arithmetic_seconds, bytes_moved, memory_rate
+from autoshard.hardware.chips import Hardware
+from autoshard.ir.flops import PRODUCTS
+from autoshard.ir.graph import Graph, Value
+from autoshard.ir.rewriting import without_dead_ops
+from autoshard.search.probe import Probe, Sending, Spread
+from autoshard.search.structure import Structure
+
+
+def _leaf_kernels(fused: Fused, runs: int = 1) -> Iterator[tuple[Kernel, int]]:
+    """Each kernel that computes, in loops too, with how often a step runs it."""
+    for kernel in fused.kernels:
+        for region in kernel.regions:
+            yield from _leaf_kernels(region, runs * kernel.trips)
+        if kernel.writes and not kernel.regions and not kernel.collective:
+            yield kernel, runs
+
+
+class Profile:
+    """A column of each table stands for one of `spreads`.
+
+    Attributes:
+        runs: How often a step runs each kind of kernel.
+        arithmetic: Its seconds of arithmetic, and `traffic` those of moving each column's arrays.
+        touches: Whether it reads or writes an array of each column.
+        reserved: The bytes of the step's inputs and outputs.
+        moments: The other bytes that are alive, at each moment that could be the fullest.
+        sendings: How many of each collective a step runs, and the bytes of them all.
+        weights: The bytes of the parameters, in the dtype that the model uses them in.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        probe: Probe,
+        hardware: Hardware,
+        donated: Collection[int],
+        bypassed: Collection[int],
+    ) -> None:
+        self._probe, self._columns = probe, dict[Spread, int]()
+        graph = structure.graph
+        outputs = tuple(value for i, value in enumerate(graph.outputs) if i not in bypassed)
+        fused = fuse(without_dead_ops(Graph(graph.inputs, graph.ops, outputs)), hardware.platform)
+        in_place = into_donated(outputs, (graph.inputs[index] for index in donated))
+        reserved = self._sizes([*graph.inputs, *(v for v in outputs if v not in in_place)])
+        weights = [graph.inputs[index] for index in structure.weights]
+        width = self._product_width(graph)
+        used = [(self._column(v), v.nbytes * min(width / v.dtype.itemsize, 1)) for v in weights]
+        changes = list(self._changes(fused, set(fused.outputs)))
+        self.sendings: dict[Sending, tuple[int, int]] = {}
+        for sending, size, runs in probe.sendings():
+            if not runs:  # It is in a loop of no trips.
+                continue
+            count, total = self.sendings.get(sending, (0, 0))
+            self.sendings[sending] = count + runs, total + size * runs
+            self._columns.setdefault(sending.spread, len(self._columns))
+        self._time_kernels(fused, hardware)
+        self.spreads = list(self._columns)
+        self.reserved, self.weights = self._row(reserved), self._row(used)
+        self.moments = self._fullest_moments(changes)
+
+    def _column(self, value: Value) -> int:
+        return self._columns.setdefault(self._probe.spread(value), len(self._columns))
+
+    def _sizes(self, values: Iterable[Value], sign: int = 1) -> list[tuple[int, float]]:
+        return [(self._column(value), sign * value.nbytes) for value in values]
+
+    def _row(self, entries: Iterable[tuple[int, float]]) -> np.ndarray:
+        row = np.zeros(len(self._columns))
+        for column, amount in entries:
+            row[column] += amount
+        return row
+
+    def _product_width(self, graph: Graph) -> int:
+        """The itemsize in which products take most weights, and so in which FSDP gathers them."""
+        widths = Counter[int]()
+        for op in graph.walk():
+            for value in op.inputs[:2] if op.name in PRODUCTS else ():
+                if self._probe.kinds.get(value) is ArrayKind.PARAMETER:
+                    widths[value.dtype.itemsize] += value.nbytes
+        return max(widths, key=widths.__getitem__, default=8)
+
+    def _changes(self, fused: Fused, provided: Collection[Value]) -> Iterator[tuple[int, float]]:
+        """Each allocation and release in order, as a column and a signed number of bytes."""
+        for kernel, made, dying, unused in lifetimes(fused, provided):
+            op = kernel.op
+            # A layout will change the sizes, so a result takes the place of operands of any size.
+            if not kernel.regions and (kernel.is_elementwise or updates_in_place(op)):
+                yield from self._sizes(dying, -1)
+                dying = []
+            yield from self._sizes(made)
+            for region in kernel.regions:
+                yield from self._changes(region, set(region.outputs[: op.params.get("carried")]))
+            yield from self._sizes([*dying, *unused], -1)
+
+    def _fullest_moments(self, changes: list[tuple[int, float]]) -> np.ndarray:
+        """Those at which a column, a kind of array or the total is greatest."""
+        alive = np.zeros((len(changes) + 1, len(self.spreads)))
+        if changes:
+            columns, amounts = zip(*changes, strict=True)
+            alive[np.arange(len(changes)) + 1, columns] = amounts
+        np.cumsum(alive, axis=0, out=alive)
+        groups = [[s.kind is kind for s in self.spreads] for kind in ArrayKind]
+        groups += [[s.kind is ArrayKind.ACTIVATION and not s.tensor for s in self.spreads]]
+        sums = (alive[:, np.array(group, bool)].sum(axis=1) for group in groups)
+        peaks = {*alive.argmax(axis=0), alive.sum(axis=1).argmax(), *(s.argmax() for s in sums)}
+        return alive[sorted(peaks)]
+
+    def _time_kernels(self, fused: Fused, hardware: Hardware) -> None:
+        """Fills the tables of time, with a row for each set of kernels that are alike."""
+        alike: dict[Hashable, list[tuple[Kernel, int]]] = defaultdict(list)
+        for kernel, count in _leaf_kernels(fused):
+            op = kernel.op
+            arrays = [(self._column(v), size) for v, size in kernel.reads.items()]
+            shapes = [(self._column(v), v.shape) for v in (*op.inputs, *op.outputs)]
+            alike[op.name, kernel.elements, *arrays, *shapes].append((kernel, count))
+        shape = len(alike), len(self._columns)
+        self.runs, self.arithmetic = np.zeros(len(alike)), np.zeros(len(alike))
+        self.traffic, self.touches = np.zeros(shape), np.zeros(shape, bool)
+        for row, members in enumerate(alike.values()):
+            kernel = members[0][0]
+            moved = self._row((self._column(value), size) for value, size in bytes_moved(kernel))
+            values = (*kernel.op.inputs, *kernel.op.outputs)
+            self.runs[row] = sum(count for _, count in members)
+            self.arithmetic[row] = arithmetic_seconds(kernel, hardware)
+            self.traffic[row] = moved / memory_rate(hardware)
+            self.touches[row, [self._column(value) for value in values]] = True

@@ -1,0 +1,1 @@
+"""The reference Llama, its data, and the loop that trains it."""
