@@ -158,10 +158,9 @@ def test_bad_input_is_refused_with_nothing_donated(strategies, options, message)
     assert not model.up.kernel[...].is_deleted()
 
 
-@pytest.mark.parametrize("strategy", [DP, ash.Place({"x": P("dp")})])
-def test_seventeen_rows_on_eight_devices(strategy):
+def test_a_placed_argument_must_divide():
     with pytest.raises(ash.ShardingError, match=r"imension 0 of x has.*17.*'dp'.*Pad it to 24"):
-        ash.parallelize(dp8(), strategy)(project)(W, normal(17, 8))
+        ash.parallelize(dp8(), ash.Place({"x": P("dp")}))(project)(W, normal(17, 8))
 
 
 def test_arguments_that_are_not_arrays():

@@ -58,7 +58,7 @@ def lowerings(names, quick):
 
 LANGUAGE_MODELS = ["llama", "gpt", "moe", "vlm"]
 QUICK_DATA_PARALLEL = {("llama", "shard_map"), ("moe", "shard_map")}
-QUICK_TENSOR_PARALLEL = {("llama", "jit"), ("gpt", "shard_map"), ("vlm", "shard_map")}
+QUICK_TENSOR_PARALLEL = {("llama", "jit"), ("vlm", "shard_map")}
 
 
 @pytest.mark.parametrize(
@@ -72,9 +72,7 @@ def test_data_parallel(name, lowering):
 @pytest.mark.parametrize(("name", "lowering"), lowerings(LANGUAGE_MODELS, QUICK_TENSOR_PARALLEL))
 def test_tensor_parallel(name, lowering):
     plan = check_workload(name, dp2_tp4(), DP, tensor_parallel(name), lowering=lowering)
-    causes = {"gpt": "works across dimension 2", "vlm": "2 groups, which tp does not divide"}
-    assert bool(gathers(plan)) == (name in causes)
-    assert all(causes[name] in gather.reason for gather in gathers(plan))
+    assert not gathers(plan)
 
 
 def check_fsdp(name, layout):
@@ -148,7 +146,6 @@ QUICK_STAGED = {
     ("llama", "pp4", "zero-bubble"),
     ("llama", "3d", "1f1b"),
     ("vlm", "pp4", "auto"),
-    ("moe", "pp4", "auto"),
     ("gpt", "microbatch", None),
 }
 

@@ -27,6 +27,13 @@ class Context:
         self.absent_axes: dict[str, str] = {}
         self.notes: dict[str, None] = {}
 
+    @classmethod
+    def without_mesh(cls) -> "Context":
+        """For code that names no axis and no platform."""
+        context = object.__new__(cls)
+        context.sizes, context.pmap_axes, context.absent_axes, context.notes = {}, (), {}, {}
+        return context
+
     def _absent(self, axes: Iterable[str]) -> list[str]:
         return [axis for axis in axes if axis not in self.sizes]
 

@@ -162,7 +162,7 @@ class GraphBuilder:
         if constraint is None or origin.manual:
             return value
         try:
-            checked = constraint.checked("its array", value.shape, self.context.sizes)
+            checked = constraint.checked("its array", value.shape, self.context.sizes, may_pad=True)
         except ShardingError as error:
             raise ShardingError(f"{origin.source}: {error}") from None
         return self.emit("constraint", [value], [value], origin, {"constraint": checked})[0]
@@ -326,6 +326,18 @@ class GraphBuilder:
         return self.emit(
             name, operands, avals, origin, params, regions=regions, effectful=effectful
         )
+
+
+def traced_ops(
+    function: Callable[..., Any], inputs: Values, origin: Origin
+) -> tuple[list[Op], Values]:
+    """The operations and results of a pass's own `function`, which names no axis, on `inputs`."""
+    types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        closed = jax.make_jaxpr(function)(*types)
+    builder = GraphBuilder(Context.without_mesh(), math.inf)
+    outputs = builder.inline(closed, inputs, Origin())
+    return [dataclasses.replace(op, origin=origin) for op in builder.ops], outputs
 
 
 def _refs_refused(origin: Origin) -> ShardingError:

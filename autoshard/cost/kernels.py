@@ -12,12 +12,14 @@ from autoshard.ir.collectives import Move, collective_kind
 from autoshard.ir.flops import ATTENTION, PRODUCTS
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.loops import trip_count
-from autoshard.ir.operations import RESHAPES
+from autoshard.ir.operations import RESHAPES, Intrinsic
 from autoshard.ir.origin import Phase
 
 _BARRIER = "optimization_barrier"
 _OPAQUE = frozenset({"sort", "top_k", "fft", "pallas_call", "ffi_call", "local_map", *ATTENTION})
-_SLICES = frozenset({"slice", "dynamic_slice", "gather", "split", "unstack", Move.KEEP_SHARD})
+_SLICES = frozenset(
+    {"slice", "dynamic_slice", "gather", "split", "unstack", Intrinsic.TAKE, Move.KEEP_SHARD}
+)
 _MOST_OPERANDS = 16
 """A guess: how many stored arrays one fused kernel may read."""
 _SMALL_SLICE = 1 / 4

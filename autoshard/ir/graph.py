@@ -98,6 +98,7 @@ class Attributes(NamedTuple):
         runs_once: Of control flow that micro-batches must not split.
         is_rerun: Of such control flow that computes again what its effects need.
         may_wait: Of per-example control flow that is left to wait for a sum over the batch.
+        in_blocks: Of a convolution whose first spatial dimension counts blocks of another.
         shard_of: Of a per-device operation that is lowered by its rule's `local` function.
         change: Of a collective that the partitioner wrote.
         bucket: Of a collective that FSDP's scheduling wrote.
@@ -110,6 +111,7 @@ class Attributes(NamedTuple):
     runs_once: bool = False
     is_rerun: bool = False
     may_wait: bool = False
+    in_blocks: bool = False
     shard_of: ShardOf | None = None
     change: Change | None = None
     bucket: Bucket | None = None

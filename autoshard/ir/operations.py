@@ -23,6 +23,8 @@ class Intrinsic(enum.StrEnum):
     MICROBATCHES = "microbatches"  # A loop whose iterations are the positions along time.
     IN_ORDER = "in-order"  # Runs its region, which passes a token on.
     EMPTY_ARRAY = "empty-array"
+    TAKE = "take"  # Picks the positions in `table` from its operands, joined along `dim`.
+    TURN = "turn"  # A copy that has the axes of `dim` on `to_dim`.
 
 
 RESHAPES = frozenset({"broadcast_in_dim", "copy", "reshape", "squeeze", "transpose"})

@@ -137,8 +137,23 @@ class Constraint:
             for dim, (fixed, axes) in pairs
         )
 
-    def checked(self, what: str, shape: Shape, sizes: AxisSizes) -> "Constraint":
-        """Itself without axes of one device, or an error if `what` cannot be placed so."""
+    def fits(self, shape: Shape, sizes: AxisSizes) -> bool:
+        return Placement(self.dims).fits(shape, sizes)
+
+    def where_even(self, shape: Shape, sizes: AxisSizes) -> "Constraint":
+        """Itself without the axes of the dimensions that they don't divide."""
+        pairs = zip(shape, self.dims, strict=True)
+        uneven = [axes for length, axes in pairs if not divides(length, group_size(axes, sizes))]
+        return self.without(sum(uneven, ())) if uneven else self
+
+    def checked(
+        self, what: str, shape: Shape, sizes: AxisSizes, may_pad: bool = False
+    ) -> "Constraint":
+        """Itself without axes of one device, or an error if `what` cannot be placed so.
+
+        Args:
+            may_pad: Whether the array is the compiler's to pad, unlike the step's state.
+        """
         named = self.axes
         check_axes([*named, *self.replicated], sizes, self.label)
         if len(self.dims) != len(shape):
@@ -152,7 +167,7 @@ class Constraint:
                 "can split only one dimension."
             )
         for dim, (length, axes) in enumerate(zip(shape, self.dims, strict=True)):
-            if not divides(length, parts := group_size(axes, sizes)):
+            if not (divides(length, parts := group_size(axes, sizes)) or may_pad):
                 raise ShardingError(
                     f"Dimension {dim} of {what} has size {length} (shape {shape}), which does not "
                     f"divide by the {parts} devices of axis {' x '.join(map(repr, axes))}, as "

@@ -7,6 +7,7 @@ import jax
 from jax.extend.core import Primitive
 
 from autoshard.ir.collectives import OWN_COLLECTIVES, Move, named_axes
+from autoshard.ir.forms import FILLED
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.operations import Intrinsic
 from autoshard.ir.placement import AxisSizes, Placement, Shape, divides, group_size
@@ -56,6 +57,18 @@ def check_shards(
     )
 
 
+def _check_take(op: Op) -> None:
+    dim, table, (result,) = op.params["dim"], op.params["table"].array, op.outputs
+    arrays = [value for value in op.inputs if value.shape]
+    for value in arrays:
+        shape = (*value.shape[:dim], table.shape[1], *value.shape[dim + 1 :])
+        _expect("its results", _types([result]), [(shape, value.dtype)])
+    if table.max() >= sum(value.shape[dim] for value in arrays):
+        raise InvalidProgram("its table names a position that its operands lack")
+    if (table == FILLED).any():
+        _expect("its last operands", _types(op.inputs[-1:]), [((), result.dtype)])
+
+
 def _check_intrinsic(op: Op) -> None:
     operands, results = _types(op.inputs), _types(op.outputs)
     if op.name in (Intrinsic.PACK, Intrinsic.UNPACK):
@@ -65,7 +78,9 @@ def _check_intrinsic(op: Op) -> None:
         rows = buffer.shape[0]
         columns = sum(part.size // rows for part in parts)
         _expect("its buffers", _types([buffer]), [*{((rows, columns), p.dtype) for p in parts}])
-    elif op.name == Intrinsic.ACCUMULATE:
+    elif op.name == Intrinsic.TAKE:
+        _check_take(op)
+    elif op.name in (Intrinsic.ACCUMULATE, Intrinsic.TURN):
         _expect("its results", results, operands[:1])
     elif op.name == Intrinsic.FINISH_TOTAL:
         _expect("its results", results, [(op.inputs[0].shape, op.outputs[0].dtype)])

@@ -9,6 +9,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
 from autoshard.ir.graph import Op
+from autoshard.ir.operations import Intrinsic
 from autoshard.ir.placement import Placement
 from autoshard.lowering.evaluate import Evaluator
 from autoshard.passes.sharding.layout import Layout
@@ -52,7 +53,7 @@ class ConstrainedEvaluator(Evaluator):
 
     def _apply_globally(self, op: Op, args: list[Any], needed: list[Placement]) -> Any:
         rule = self.layout.rules.get(op)
-        if op.name == "constraint":
+        if op.name in ("constraint", Intrinsic.TURN):
             return args
         if op.name in ("argmax", "argmin"):
             return super().apply(op, args[:1])

@@ -21,6 +21,7 @@ from autoshard.lowering.intrinsics import INTRINSICS
 from autoshard.lowering.moves import run_move
 from autoshard.lowering.placeholders import needs_placeholder, placeholder
 from autoshard.lowering.replay import replay
+from autoshard.lowering.take import run_take
 from autoshard.passes.sharding.layout import Layout
 from autoshard.rules.rule import LocalView
 
@@ -88,6 +89,8 @@ class Evaluator:
         if isinstance(op.name, Move):
             return [run_move(op, x, self.platform, self.layout.sizes) for x in args]
         match op.name:
+            case Intrinsic.TAKE:
+                return run_take(op, args, self.layout.sizes)
             case "constant":
                 return op.params["array"]
             case "optimization_barrier":

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax import lax
 from autoshard import compat
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Op
-from autoshard.ir.placement import Axes, AxisSizes
+from autoshard.ir.placement import Axes, AxisSizes, group_size
 from autoshard.ir.time_axis import TIME, microbatch_index
 
 
@@ -102,6 +102,14 @@ def _permute(x: Any, axes: Axes, before: tuple[Axes, ...], after: tuple[Axes, ..
     return lax.ppermute(x, axes, pairs)
 
 
+def _send(x: Any, axes: Axes, pairs: Sequence[tuple[int, int]], sizes: AxisSizes) -> Any:
+    """`pairs` number the devices along `axes`, but `ppermute` takes axes in the mesh's order."""
+    ordered = tuple(axis for axis in sizes if axis in axes)
+    numbers = np.arange(group_size(axes, sizes)).reshape([sizes[axis] for axis in ordered])
+    number = numbers.transpose([ordered.index(axis) for axis in axes]).ravel().tolist()
+    return lax.ppermute(x, ordered, [(number[source], number[target]) for source, target in pairs])
+
+
 def _all_gather(x: Any, axes: Axes, dim: int) -> Any:
     return lax.all_gather(x, axes, axis=dim, tiled=True)
 
@@ -136,6 +144,8 @@ def run_move(op: Op, x: Any, platform: str, sizes: AxisSizes) -> Any:
         return lax.select(microbatch_index() == 0, x, jnp.zeros_like(x))
     if op.name == Move.REDUCE_SCATTER and compat.uses_gloo(platform):
         return _exchange_and_sum(x, **op.params)
+    if "pairs" in op.params:
+        return _as_plain_bits(functools.partial(_send, sizes=sizes, **op.params), x, platform)
     if op.name in _COMPUTING:
         return _COMPUTING[op.name](x, **op.params)
     return _as_plain_bits(lambda bits: _COPYING[op.name](bits, **op.params), x, platform)

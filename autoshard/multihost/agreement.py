@@ -18,7 +18,7 @@ from autoshard.errors import ShardingError
 from autoshard.ir.placement import Axes, Shape
 from autoshard.multihost.exchange import team_of
 from autoshard.multihost.fingerprint import Line, data_lines, digest, graph_lines, program_lines
-from autoshard.multihost.padding import Brought, Padding
+from autoshard.multihost.padding import Brought, Padding, unequal_rows
 from autoshard.runtime.data_shards import DataShards, GlobalRows
 from autoshard.runtime.executable import Executable
 from autoshard.runtime.moving import is_own_copy
@@ -99,7 +99,7 @@ class Agreement:
         with self._telling_of_errors():
             arguments = flatten()
             if own := [Brought.of(x) for x in arguments.leaves if isinstance(x, LocalRows)]:
-                arguments, executable = self._build_padded(arguments, self._shapes(own), build)
+                arguments, executable = self._build_together(arguments, own, build)
             else:
                 executable = build(arguments)
             is_first_run = will_run and executable not in self._has_run
@@ -146,23 +146,38 @@ class Agreement:
             )
         return table
 
-    def _shapes(self, own: Sequence[Brought]) -> list[list[Shape]]:
+    def _build_together(
+        self, arguments: Arguments, own: Sequence[Brought], build: Build
+    ) -> tuple[Arguments, Executable]:
         table = self._exchange("shapes", {"shapes": own})
         brought = {p: [Brought(*array) for array in told["shapes"]] for p, told in table.items()}
-        return self._padding.common_shapes(brought)
+        choices = self._padding.common_shapes(brought)
+        counts = [
+            unequal_rows(dict(zip(brought, arrays, strict=True)), self.shards.of_process)
+            for arrays in zip(*brought.values(), strict=True)
+        ]
+        return self._build_padded(arguments, choices, build, counts)
 
     def _build_padded(
-        self, arguments: Arguments, choices: Sequence[Sequence[Shape]], build: Build
+        self,
+        arguments: Arguments,
+        choices: Sequence[Sequence[Shape]],
+        build: Build,
+        counts: Sequence[tuple[int, ...]] = (),
     ) -> tuple[Arguments, Executable]:
         """Builds the call with its local rows padded to the first of `choices` that traces.
 
         A model may refuse the buckets: one may pass its longest position, say.
+
+        Args:
+            counts: For each array, the rows of each shard, where these differ and stay so.
         """
         leaves, types = list(arguments.leaves), list(arguments.types)
         marked = [i for i, leaf in enumerate(leaves) if isinstance(leaf, LocalRows)]
-        for index, (rows, *rest) in zip(marked, choices[0], strict=True):
-            shape, dtype = (rows * self.shards.count, *rest), leaves[index].dtype
-            leaves[index] = GlobalRows(leaves[index], shape, dtype, self.shards)
+        for number, (index, (rows, *rest)) in enumerate(zip(marked, choices[0], strict=True)):
+            own = counts[number] if counts else ()
+            shape, dtype = (sum(own) or rows * self.shards.count, *rest), leaves[index].dtype
+            leaves[index] = GlobalRows(leaves[index], shape, dtype, self.shards, own)
             types[index] = shape, dtype, False
         padded = dataclasses.replace(arguments, leaves=leaves, types=tuple(types))
         try:
@@ -170,7 +185,7 @@ class Agreement:
         except (TypeError, ValueError, IndexError, AssertionError):
             if len(choices) == 1:
                 raise
-            return self._build_padded(arguments, choices[1:], build)
+            return self._build_padded(arguments, choices[1:], build, counts)
         _check_rows_lead(executable, marked)
         return padded, executable
 

@@ -47,6 +47,22 @@ def _check_alike(brought: Mapping[int, Sequence[Brought]]) -> None:
             )
 
 
+def unequal_rows(arrays: Mapping[int, Brought], shard_of: Mapping[int, int]) -> tuple[int, ...]:
+    """Each data shard's rows of one array, if they differ and have no fill. Else nothing."""
+    rows: dict[int, tuple[int, int]] = {}
+    for process, array in arrays.items():
+        first, count = rows.setdefault(shard_of[process], (process, array.shape[0]))
+        if count != array.shape[0] and not array.has_fill:
+            raise ShardingError(
+                f"Processes {first} and {process} share a data shard, but brought {count} and "
+                f"{array.shape[0]} rows of {array.name}. Load the part that step.data_shard() "
+                "names."
+            )
+    counts = tuple(count for _, (_, count) in sorted(rows.items()))
+    is_even = len(set(counts)) == 1 or all(array.has_fill for array in arrays.values())
+    return () if is_even else counts
+
+
 class Padding:
     """Remembers which dimensions vary, so that a chance tie compiles no program of its own."""
 
@@ -69,13 +85,14 @@ class Padding:
         (first, array), *others = arrays.items()
         if not all(each.has_fill for each in arrays.values()):
             for process, other in others:
-                if other.shape != array.shape:
+                if other.shape[1:] != array.shape[1:]:
                     raise ShardingError(
                         f"Processes brought different shapes: process {first} has {array}, and "
                         f"process {process} has {other}. Give local_batch a fill value that the "
                         "loss ignores, as in pad={'tokens': 0, 'labels': -100}, or load one shape."
                     )
-            return tuple(array.shape), tuple(array.shape)
+            shape = max(each.shape[0] for each in arrays.values()), *array.shape[1:]
+            return shape, shape
         sizes = list(zip(*(each.shape for each in arrays.values()), strict=True))
         self._varying |= {(array.name, dim) for dim, on in enumerate(sizes) if len(set(on)) > 1}
         rows, *rest = map(max, sizes)

@@ -10,6 +10,7 @@ from autoshard.passes.analysis.batch import classify_inputs
 from autoshard.passes.analysis.inputs import Inputs
 from autoshard.passes.compilation import Compilation
 from autoshard.passes.dump import dumpers
+from autoshard.passes.forms.regularize import regularize
 from autoshard.passes.microbatch.loops import roll_microbatches
 from autoshard.passes.microbatch.resolve import resolve_couplings
 from autoshard.passes.microbatch.settle import settle_statistics
@@ -18,10 +19,12 @@ from autoshard.passes.microbatch.ties import order_effects, untie_barriers
 from autoshard.passes.partition.partition import partition
 from autoshard.passes.pipeline.branches import open_model_wrappers, open_update_branches
 from autoshard.passes.pipeline.manual_axes import narrow_shard_maps
+from autoshard.passes.pipeline.narrow_stacks import narrow_stacks
 from autoshard.passes.pipeline.remat import drop_wide_remats, merge_reruns
 from autoshard.passes.pipeline.shapes import cut_stacks
 from autoshard.passes.pipeline.stages import assign_chunks, make_stages
 from autoshard.passes.request import Request, Target
+from autoshard.passes.schedule.accumulate_in_scans import accumulate_in_scans
 from autoshard.passes.schedule.gather_late import gather_late
 from autoshard.passes.schedule.reduce_early import reduce_early
 from autoshard.passes.sharding.annotate import annotate
@@ -98,9 +101,11 @@ PASSES = [
     Pass(release_weights, lambda step: step.request.fsdp and step.request.fsdp.stage == 3),
     Pass(cut_stacks, uses(Pipeline)),
     Pass(on_graph(untie_barriers), uses(Pipeline)),  # Cutting makes new ties.
+    Pass(narrow_stacks, lambda step: step.request.pipeline and step.request.fsdp),
     Pass(on_graph(canonicalize)),
     # A placement for each value.
     Pass(annotate),
+    Pass(regularize, lambda step: not step.inputs.is_regular, repeats_from="annotate"),
     Pass(choose_tensor_splits, lambda step: step.request.unnamed_tensor),
     Pass(guide_experts, uses(ExpertParallel)),
     Pass(split_time, _has_time),
@@ -125,6 +130,7 @@ PASSES = [
     Pass(make_stages, uses(Pipeline)),
     Pass(reduce_early, _schedules_fsdp),
     Pass(gather_late, _schedules_fsdp),
+    Pass(accumulate_in_scans, _has_time),
 ]
 
 

@@ -13,7 +13,7 @@ class Advice:
 
     Attributes:
         kind: "replicated", "fallback", "donation", "activations", "idle-axis", "unbalanced",
-            "bubble", "gather" or "repeated".
+            "bubble", "gather", "repeated" or "padding".
         saves: "memory" or "time".
         share: Roughly the part of the peak memory or of the step's time that is at stake.
     """

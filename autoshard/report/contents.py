@@ -13,6 +13,7 @@ from autoshard.report.advice import Advice, ranked
 from autoshard.report.evidence import Evidence
 from autoshard.report.explain import Explainer
 from autoshard.report.memory_advice import advise_on_memory
+from autoshard.report.padding import advise_on_padding
 from autoshard.report.pipeline import PipelinePlan
 from autoshard.report.traffic import Collective, Fallback
 from autoshard.report.waste_advice import advise_on_waste
@@ -86,7 +87,8 @@ class PlanContents:
         on_work = advise_on_work(self._evidence, self.fallbacks, self.pipeline)
         on_memory, whole_weights = advise_on_memory(self._evidence)
         on_waste = advise_on_waste(self._evidence, self.collectives, whole_weights)
-        return ranked([*on_memory, *on_work, *on_waste], self.fits)
+        on_padding = advise_on_padding(self._evidence)
+        return ranked([*on_memory, *on_work, *on_waste, *on_padding], self.fits)
 
     @functools.cached_property
     def _explainer(self) -> Explainer:

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from autoshard.cost.kernels import Fused, fuse
 from autoshard.cost.kinds import ArrayKinds
 from autoshard.cost.memory import Memory, bytes_of, heap, into_donated
-from autoshard.cost.timing import time_program
+from autoshard.cost.timing import Timing, time_program
 from autoshard.hardware.chips import Hardware
 from autoshard.hardware.links import Links
 from autoshard.ir.graph import Graph
@@ -18,6 +18,7 @@ from autoshard.ir.schedules import Timed
 from autoshard.passes.compilation import Compilation
 from autoshard.passes.pipeline.script import write_script
 from autoshard.report.array_kinds import find_kinds
+from autoshard.report.pipeline import read_stack_moves
 from autoshard.report.pipeline_estimate import stage_memory, time_pipeline
 
 
@@ -77,7 +78,8 @@ def _program_memory(fused: Fused, kinds: ArrayKinds, donated: Collection[int]) -
 
 
 def _tokens(compilation: Compilation) -> int | None:
-    batch = (compilation.graph.inputs[index] for index in compilation.inputs.batch)
+    values, given = compilation.graph.inputs, compilation.inputs.given_shapes
+    batch = (values[index].like(given.get(index)) for index in compilation.inputs.batch)
     texts = [v for v in batch if len(v.shape) == 2 and jnp.issubdtype(v.dtype, jnp.integer)]
     return max((value.shape[0] * value.shape[1] for value in texts), default=None)
 
@@ -92,6 +94,9 @@ def estimate(compilation: Compilation, mesh: Mesh, donated: Collection[int]) -> 
         given = {staged.inputs[part] for index in donated for part in staged.stacked.inputs[index]}
         stages = stage_memory(staged, script, fused, kinds, given)
         seconds, timing, timeline = time_pipeline(staged, script, fused, links)
+        moves = (move for move in read_stack_moves(compilation, staged) if move.stage == 0)
+        moving = sum(links.seconds(move.kind, move.bytes, move.axes) for move in moves)
+        seconds, timing = seconds + moving, timing + Timing(0.0, moving)
     else:
         local = compilation.local
         outputs = tuple(v for i, v in enumerate(local.outputs) if i not in compilation.bypassed)

@@ -51,6 +51,10 @@ def read_inputs(
     for i, (leaf, value) in enumerate(zip(captured.leaves, captured.graph.inputs, strict=True)):
         parts = staged.stacked.inputs[i] if staged else [i]
         dims = Constraint.from_spec(shardings[i].spec, len(value.shape), "").dims
+        shard = shardings[i].shard_shape(value.shape)
+        if parts[0] in compilation.inputs.given_shapes:  # What a device holds is of the padded one.
+            dims = compilation.input_placements[parts[0]].dims
+            shard = compilation.local.inputs[parts[0]].shape
         inputs.append(
             Input(
                 leaf,
@@ -58,7 +62,7 @@ def read_inputs(
                 value.shape,
                 value.dtype,
                 Placement(dims),
-                math.prod(shardings[i].shard_shape(value.shape)) * value.dtype.itemsize,
+                math.prod(shard) * value.dtype.itemsize,
                 tuple(staged.input_stages[part] for part in parts) if staged else (0,),
                 parts[0] in compilation.inputs.batch,
             )

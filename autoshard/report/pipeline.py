@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autoshard.ir.collectives import Move
+from autoshard.ir.collectives import Move, ring_traffic
 from autoshard.ir.flops import flops
 from autoshard.ir.printer import format_type
 from autoshard.ir.schedules import Timed, idle_share
@@ -13,6 +13,7 @@ from autoshard.passes.compilation import Compilation
 from autoshard.passes.pipeline.programs import FINISH
 from autoshard.passes.pipeline.script import Send, write_script
 from autoshard.passes.pipeline.staged import Staged
+from autoshard.passes.pipeline.uneven import uneven_stacks
 from autoshard.report.traffic import Collective
 
 
@@ -75,7 +76,31 @@ def read_transfers(compilation: Compilation, staged: Staged) -> list[Collective]
         transfers.append(
             Collective(Move.PERMUTE.value, staged.axes, *amounts, *told, False, source)
         )
-    return transfers
+    return [*transfers, *read_stack_moves(compilation, staged)]
+
+
+def read_stack_moves(compilation: Compilation, staged: Staged) -> list[Collective]:
+    """What each stage sends to get stacks that are stored split on another dimension, and back."""
+    stacks, stages = uneven_stacks(compilation).values(), staged.shape.stages
+    turned = [stack for stack in stacks if stack.dim is not None]
+    moves = [
+        (Move.ALL_TO_ALL, turned, "brings the layers of a stack to their stages"),
+        (Move.ALL_TO_ALL, [s for s in turned if s.results], "returns new layers to their stack"),
+        (Move.ALL_GATHER, [s for s in stacks if s.results and s.dim is None], "joins new layers"),
+    ]
+    found = []
+    for kind, moved, purpose in moves:
+        size = sum(stack.shard.nbytes for stack in moved)
+        size *= stages if kind is Move.ALL_GATHER else 1
+        amounts = size, 1, round(ring_traffic(kind, size, stages))
+        told = (
+            compilation.definition.source,
+            "",
+            f"{purpose}, since {stages} stages don't divide it",
+        )
+        for stage in range(stages) if moved else ():
+            found.append(Collective(kind.value, staged.axes, *amounts, *told, False, stage))
+    return found
 
 
 def read_pipeline(inputs: Inputs, staged: Staged, transfers: Sequence[Collective]) -> PipelinePlan:

@@ -23,10 +23,18 @@ def stage_memory(
     kinds: ArrayKinds,
     donated: Collection[Value],
 ) -> tuple[Memory, ...]:
-    """Each stage's peak. The step's inputs stay throughout, and exports until their last use."""
+    """Each stage's peak. The step's inputs stay throughout, and exports until their last use.
+
+    A stack that the stages don't divide is copied to them. Its storage stays unless it is donated.
+    """
     tallies = [Tally(kinds) for _ in range(staged.shape.stages)]
     for value, stage in zip(staged.inputs, staged.input_stages, strict=True):
         tallies[stage].add([value])
+    copied = [part for index in staged.stacked.rows for part in staged.stacked.inputs[index]]
+    for part in copied:
+        if staged.inputs[part] not in donated:
+            tallies[staged.input_stages[part]].add([staged.inputs[part]])
+    donated = {*donated, *(staged.inputs[part] for part in copied)}
     needs, in_place = {}, {}
     for program, kernels in fused.items():
         needs[program] = heap(kernels, kinds)
@@ -50,6 +58,10 @@ def stage_memory(
             if slot in held:
                 owner, value = held.pop(slot)
                 owner.add([value], -1)
+    for part in copied:  # The new stack is stored while the stages still hold it.
+        tallies[staged.input_stages[part]].add([staged.inputs[part]])
+    for tally in tallies if copied else ():
+        tally.look(None)
     return tuple(tally.peak for tally in tallies)
 
 

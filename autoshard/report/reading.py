@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from autoshard.capture.step import Captured
 from autoshard.passes.compilation import Compilation
 from autoshard.report.evidence import Evidence
+from autoshard.report.padding import padding_note
 from autoshard.report.pipeline import read_pipeline, read_transfers
 from autoshard.report.plan import Plan
 from autoshard.report.traffic import read_collectives, read_fallbacks
@@ -35,6 +36,7 @@ def read_plan(
         pipeline = read_pipeline(compilation.inputs, staged, transfers)
     every_mover = [*movers, *[None] * (len(collectives) - len(movers))]
     notes = dict.fromkeys((*compilation.placement_notes, *compilation.notes))
+    notes |= dict.fromkeys(map(padding_note, compilation.inputs.padding))
     return Plan(
         mesh,
         lowering,

@@ -2,6 +2,7 @@
 
 from autoshard.ir.collectives import SUMS, Move
 from autoshard.ir.graph import Bucket, Cargo, Change, Op
+from autoshard.ir.operations import Intrinsic
 from autoshard.ir.placement import Axes
 from autoshard.ir.printer import format_type
 from autoshard.ir.time_axis import TIME
@@ -43,9 +44,13 @@ def _of_change(change: Change, move: str, axes: Axes, layout: Layout) -> str:
     if move in SUMS:
         maker = change.producer.name if change.producer else "the loop"
         return f"completes the partial {change.before.reduction} {array} from {maker}"
+    if user and user.name == Intrinsic.TAKE and move == Move.PERMUTE:
+        return f"devices exchange parts of dimension {user.params['dim']} of {array}"
     hop = f"{array} from {change.before.without(TIME)} to {change.after.without(TIME)}"
     if user is None:
         return f"returns {hop}"
+    if user.name == Intrinsic.TURN:
+        return f"moves {hop}, between its storage and its padded split"
     if user.name == "constraint":
         return f"{user.params['constraint'].label} takes {hop}"
     return f"{user.name} needs {hop}{_obstacle(change, layout.rules.get(user), axes)}"

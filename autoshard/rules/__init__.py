@@ -6,6 +6,7 @@ from autoshard.rules import (  # noqa: F401
     contraction,
     custom,
     elementwise,
+    forms,
     gather_scatter,
     generators,
     linalg,

@@ -76,6 +76,9 @@ def _convolution(op: Op) -> Rule:
         [dict(zip(spec[:2], role, strict=True)).get(dim) for dim in range(len(spec))]
         for spec, role in zip(specs, roles, strict=True)
     )
+    if op.attributes.in_blocks:  # Either the kernel or the result has only one.
+        for labels, spec in zip((lhs, rhs, result), specs, strict=True):
+            labels[spec[2]] = "block"
 
     def local(view: LocalView, x: Any, kernel: Any) -> Any:
         features = specs.rhs_spec[0]
@@ -86,7 +89,7 @@ def _convolution(op: Op) -> Rule:
         op,
         [lhs, rhs],
         [result],
-        reduce={"in": "sum"},
+        reduce={"in": "sum", "block": "sum"},
         lengths={"group": groups},
         linear=BILINEAR,
         local=local if groups > 1 else None,

@@ -20,10 +20,11 @@ from autoshard.rules.registry import rule_for
 from autoshard.rules.rule import LocalView, Rule, rule_from_labels
 
 _COMBINES = {"scatter-add": "sum", "scatter-sub": "sum", "scatter-max": "max", "scatter-min": "min"}
+SCATTERS = (*_COMBINES, "scatter", "scatter-mul")
 
 
 @dataclass(frozen=True)
-class _Indexing:
+class Indexing:
     """What gather and scatter share. `slices` is the gather's result or the scatter's updates.
 
     Attributes:
@@ -45,7 +46,9 @@ class _Indexing:
     slice_dims: list[int]
 
 
-def _read_indexing(op: Op, slices_shape: Sequence[int]) -> _Indexing:
+def read_indexing(op: Op) -> Indexing:
+    """Of a gather or a scatter."""
+    slices_shape = (op.outputs[0] if op.name == "gather" else op.inputs[2]).shape
     # Both kinds of dimension numbers list the same five things under different names.
     window_dims, collapsed, targets, operand_batch, indices_batch = op.params["dimension_numbers"][
         :5
@@ -86,7 +89,7 @@ def _read_indexing(op: Op, slices_shape: Sequence[int]) -> _Indexing:
     for row, dim in enumerate(slice_dims):
         slices[dim] = indices[row]
     covered = [extents[dim] for dim in targets]
-    return _Indexing(
+    return Indexing(
         operand,
         [*indices, None],
         slices,
@@ -99,7 +102,14 @@ def _read_indexing(op: Op, slices_shape: Sequence[int]) -> _Indexing:
     )
 
 
-def _localise(view: LocalView, how: _Indexing, operand: Any, indices: Any) -> tuple[Any, Any]:
+def as_signed(indices: Any) -> Any:
+    """Indices in a type that can hold any position, and -1."""
+    if jnp.issubdtype(indices.dtype, jnp.unsignedinteger) and indices.dtype.itemsize >= 4:
+        indices = jnp.minimum(indices, np.iinfo(np.int32).max)
+    return indices if indices.dtype == np.int64 else indices.astype(np.int32)
+
+
+def _localise(view: LocalView, how: Indexing, operand: Any, indices: Any) -> tuple[Any, Any]:
     """Indices into the local operand, and which of them this device owns (None for all).
 
     An index beyond either end belongs to the device at that end, which clips, fills or drops it
@@ -108,11 +118,7 @@ def _localise(view: LocalView, how: _Indexing, operand: Any, indices: Any) -> tu
     split = [c for c in (*how.own_rows, *how.looked_up) if view.operands[0].dims[how.targets[c]]]
     if not split:
         return indices, None
-    if jnp.issubdtype(indices.dtype, jnp.unsignedinteger) and indices.dtype.itemsize >= 4:
-        indices = jnp.minimum(indices, np.iinfo(np.int32).max)
-    if indices.dtype != np.int64:
-        indices = indices.astype(np.int32)
-    components = list(jnp.unstack(indices, axis=-1))
+    components = list(jnp.unstack(as_signed(indices), axis=-1))
     owned = None
     for component in split:
         dim = how.targets[component]
@@ -128,7 +134,7 @@ def _localise(view: LocalView, how: _Indexing, operand: Any, indices: Any) -> tu
 
 @rule_for("gather")
 def _gather(op: Op) -> Rule:
-    how = _read_indexing(op, op.outputs[0].shape)
+    how = read_indexing(op)
 
     def local(view: LocalView, operand: Any, indices: Any) -> Any:
         params, whole = view.op.params, view.op.inputs[0].shape
@@ -165,9 +171,9 @@ def _gather(op: Op) -> Rule:
     )
 
 
-@rule_for(*_COMBINES, "scatter", "scatter-mul")
+@rule_for(*SCATTERS)
 def _scatter(op: Op) -> Rule:
-    how = _read_indexing(op, op.inputs[2].shape)
+    how = read_indexing(op)
 
     def local(view: LocalView, operand: Any, indices: Any, updates: Any) -> Any:
         indices, owned = _localise(view, how, operand, indices)

@@ -1,6 +1,7 @@
 """Operations whose elements depend on their position: iota and random numbers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.extend.random import threefry2x32_p
 
 from autoshard.ir.graph import Op
 from autoshard.ir.operations import Intrinsic
+from autoshard.ir.placement import Shape
 from autoshard.rules.registry import falling_back, rule_for
 from autoshard.rules.rule import LocalView, Rule, along, over_leading
 
@@ -40,13 +42,10 @@ def _iota(op: Op) -> Rule:
     return along(op, local=local)
 
 
-def _flat_positions(view: LocalView, first: int) -> tuple[Any, Any]:
-    """High and low words of each local element's row-major index in dimensions `first` on."""
-    whole, shape = view.op.outputs[0].shape[first:], view.result_shape()[first:]
-    high = low = jnp.zeros(shape, np.uint32)
-    for dim in range(len(shape)):
-        offset = jnp.asarray(view.result_offset(first + dim), np.uint32)
-        position = lax.broadcasted_iota(np.uint32, shape, dim) + offset
+def _flat_positions(positions: Sequence[Any], whole: Shape) -> tuple[Any, Any]:
+    """High and low words of each element's row-major index."""
+    high = low = jnp.zeros_like(positions[0])
+    for dim, position in enumerate(positions):
         stride_high, stride_low = map(np.uint32, divmod(math.prod(whole[dim + 1 :]), 2**32))
         step = position * stride_low
         low += step
@@ -56,21 +55,29 @@ def _flat_positions(view: LocalView, first: int) -> tuple[Any, Any]:
     return high, low
 
 
-def _local_bits(view: LocalView, keys: Any) -> Any:
-    """Threefry hashes each element's index, so a shard can hash just its own."""
-    if not any(view.results[0].dims[keys.ndim :]):
-        return view.bind(keys)
-    shape = view.result_shape()
-    words = jax.random.key_data(keys)
-    operands = [
-        *(lax.broadcast_in_dim(words[..., i], shape, range(keys.ndim)) for i in (0, 1)),
-        *(jnp.broadcast_to(word, shape) for word in _flat_positions(view, keys.ndim)),
-    ]
-    first, second = threefry2x32_p.bind(*operands)
-    dtype = view.op.outputs[0].dtype
+def bits_at(keys: Any, positions: Sequence[Any], whole: Shape, dtype: np.dtype) -> Any:
+    """Some of the random bits of an array. Threefry hashes each element's index on its own.
+
+    Args:
+        positions: For each dimension of `whole`, where along it each wanted element lies.
+    """
+    shape, words = positions[0].shape, jax.random.key_data(keys)
+    key_words = (lax.broadcast_in_dim(words[..., i], shape, range(keys.ndim)) for i in (0, 1))
+    first, second = threefry2x32_p.bind(*key_words, *_flat_positions(positions, whole))
     if dtype.itemsize == 8:
         return first.astype(dtype) << np.uint64(32) | second.astype(dtype)
     return (first ^ second).astype(dtype)
+
+
+def _local_bits(view: LocalView, keys: Any) -> Any:
+    if not any(view.results[0].dims[keys.ndim :]):
+        return view.bind(keys)
+    shape, (result,) = view.result_shape(), view.op.outputs
+    positions = [
+        lax.broadcasted_iota(np.uint32, shape, dim) + jnp.uint32(view.result_offset(dim))
+        for dim in range(keys.ndim, len(shape))
+    ]
+    return bits_at(keys, positions, result.shape[keys.ndim :], result.dtype)
 
 
 def _unless_other_generator(op: Op, rule: Rule) -> Rule:

@@ -33,6 +33,15 @@ def assemble(typed: Any, sharding: NamedSharding, buffers: Buffers) -> jax.Array
     return compat.as_weak(array) if getattr(typed, "weak_type", False) else array
 
 
+def on_mesh(array: jax.Array, mesh: Any) -> jax.Array:
+    """The same buffers, on a mesh that differs from the array's only in its axes' types."""
+    sharding = array.sharding
+    assert isinstance(sharding, NamedSharding)
+    if sharding.mesh == mesh:
+        return array
+    return assemble(array, NamedSharding(mesh, sharding.spec), buffers_of(array))
+
+
 def zeros(shape: Sequence[int], dtype: Any, device: Any) -> jax.Array:
     """A buffer for a device that must join a program to which it brings nothing."""
     if not is_key(dtype):

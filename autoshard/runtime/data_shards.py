@@ -59,17 +59,41 @@ def _serves(shards: DataShards, wanted: NamedSharding, shape: tuple[int, ...]) -
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _without_gaps(counts: tuple[int, ...], whole: NamedSharding) -> Any:
+    real = np.flatnonzero(np.arange(max(counts)) < np.array(counts)[:, None])
+    return jax.jit(lambda rows: rows[real], out_shardings=whole)
+
+
 @dataclass(frozen=True, eq=False)
 class GlobalRows:
-    """An array of the global batch, of which this process has `local`."""
+    """An array of the global batch, of which this process has `local`.
+
+    Attributes:
+        counts: The rows that each shard brings, if they differ and no fill evens them out.
+    """
 
     local: LocalRows
     shape: tuple[int, ...]
     dtype: Any
     shards: DataShards
+    counts: tuple[int, ...] = ()
+
+    def _joined(self, host: np.ndarray) -> jax.Array:
+        """On every device, from shards of unequal length."""
+        most, brought = max(self.counts), self.shards.as_brought
+        evened = np.pad(host, [(0, most - len(host)), *[(0, 0)] * (host.ndim - 1)])
+        typed = jax.ShapeDtypeStruct((most * len(self.counts), *self.shape[1:]), self.dtype)
+        rows = self.shards.rows_of(jax.process_index(), typed.shape[0])
+        array = from_host(typed, brought, evened, (rows, *[slice(None)] * (host.ndim - 1)))
+        assert isinstance(brought.mesh, Mesh)
+        with jax.set_mesh(brought.mesh):
+            return _without_gaps(self.counts, brought.update(spec=PartitionSpec()))(array)
 
     def placed(self, wanted: NamedSharding) -> jax.Array:
         host = np.asarray(self.local.rows, self.dtype)
+        if self.counts:
+            return move(self._joined(host), wanted)
         padded = (self.shape[0] // self.shards.count, *self.shape[1:])
         if host.shape != padded:
             widths = [(0, full - size) for full, size in zip(padded, host.shape, strict=True)]

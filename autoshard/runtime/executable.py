@@ -5,17 +5,21 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import Mesh
 
 from autoshard.capture.arguments import Arguments, ArrayType, Template
 from autoshard.capture.step import Captured
 from autoshard.hardware.links import process_count
+from autoshard.ir.placement import Shape
 from autoshard.lowering.program import Program
 from autoshard.passes.compilation import Compilation
 from autoshard.report.plan import Plan
 from autoshard.report.reading import read_plan
+from autoshard.runtime.buffers import assemble, takes_part
 from autoshard.runtime.pacing import note_call
+from autoshard.runtime.padding import padded_to, padding_program, without_uneven_axes
 from autoshard.runtime.pipeline import PipelineProgram
 from autoshard.runtime.placing import put_inputs
 
@@ -28,6 +32,13 @@ def unchanged_state(captured: Captured, donated: Collection[int]) -> dict[int, i
         if captured.returns_input(position, index)
         and (captured.result.leaves[position].argument or index in donated)
     }
+
+
+def _padded_shapes(compilation: Compilation) -> dict[int, Shape]:
+    """The step's inputs that are padded on their way in, with the shapes that they get."""
+    values, padded = compilation.graph.inputs, compilation.inputs.given_shapes
+    parts = compilation.stacked.inputs if compilation.staged else [[i] for i in range(len(values))]
+    return {index: values[own[0]].shape for index, own in enumerate(parts) if own[0] in padded}
 
 
 class Executable:
@@ -45,13 +56,17 @@ class Executable:
         donated = frozenset(donated)
         self._unchanged = unchanged_state(captured, donated)
         self._returned = [i for i in range(len(captured.graph.outputs)) if i not in self._unchanged]
-        self._donated = donated.difference(self._unchanged.values())
+        self._padded = _padded_shapes(compilation)
+        self._donated = donated.difference(self._unchanged.values(), self._padded)
         self._names = [leaf.name for leaf in captured.leaves]
         constants: list[ArrayType] = [
             (a.shape, a.dtype, a.weak_type) for a in map(jax.typeof, captured.constants)
         ]
+        types = [*arguments.types, *constants]
+        for index, shape in self._padded.items():
+            types[index] = shape, *types[index][1:]
         signature: dict[str, Any] = {
-            "input_types": [*arguments.types, *constants],
+            "input_types": types,
             "weak_outputs": captured.weak_outputs,
             "returned": self._returned,
             "donated": sorted(self._donated),
@@ -61,11 +76,15 @@ class Executable:
             if compilation.staged
             else Program(compilation, mesh, lowering, **signature)
         )
+        self._given_shardings = list(self.program.input_shardings)
+        for index, shape in self._padded.items():
+            held, given = self._given_shardings[index], captured.graph.inputs[index].shape
+            self._given_shardings[index] = without_uneven_axes(held, given, shape)
         self._constants, self._spans_processes = captured.constants, process_count(mesh) > 1
 
     @functools.cached_property
     def plan(self) -> Plan:
-        shardings = self.program.input_shardings
+        shardings = self._given_shardings
         given = shardings[: len(shardings) - len(self._constants)]
         return read_plan(
             self.captured,
@@ -93,14 +112,37 @@ class Executable:
 
     def run(self, leaves: Sequence[Any]) -> list[Any]:
         self.compile()  # What cannot compile must fail before anything is moved.
-        arrays, shardings = [*leaves, *self._constants], self.program.input_shardings
-        inputs = put_inputs(arrays, shardings, self._names, self._spans_processes, self._donated)
+        arrays = [*leaves, *self._constants]
+        padded = {index: self._pad(arrays[index], index) for index in self._padded}
+        inputs = put_inputs(
+            [padded.get(index, array) for index, array in enumerate(arrays)],
+            self.program.input_shardings,
+            self._names,
+            self._spans_processes,
+            self._donated,
+        )
         self._constants = inputs[len(leaves) :]
         with jax.disable_jit(False):
             results = self.program.run(*inputs)
         if self.program.platform == "cpu" and not self.compilation.staged:
             note_call(results)
+        for index in padded.keys() & self._unchanged.values():
+            inputs[index] = self._as_given(arrays[index], index)
         return self._all_outputs(inputs, results)
+
+    def _as_given(self, array: Any, index: int) -> jax.Array:
+        """An input on the mesh, before it is padded."""
+        wanted, name = self._given_shardings[index], self._names[index]
+        return put_inputs([array], [wanted], [name], self._spans_processes)[0]
+
+    def _pad(self, array: Any, index: int) -> Any:
+        shape, wanted = self._padded[index], self.program.input_shardings[index]
+        if isinstance(array, np.ndarray):
+            return padded_to(shape, array)
+        array = self._as_given(array, index)
+        if isinstance(wanted.mesh, Mesh) and not takes_part(wanted.mesh):
+            return assemble(jax.ShapeDtypeStruct(shape, array.dtype), wanted, {})
+        return padding_program(shape, wanted)(array)
 
     def inline(self, leaves: Sequence[Any]) -> list[Any]:
         """Runs the program inside the caller's trace.
@@ -109,7 +151,12 @@ class Executable:
         step's custom derivatives and stop_gradients. XLA partitions that derivative.
         """
         inputs = [*leaves, *self.captured.constants]
-        shardings = self.program.input_shardings
+        shardings = self._given_shardings
+
+        def on_padded(*inputs: Any) -> list[Any]:
+            shapes = (self._padded.get(index) for index in range(len(inputs)))
+            pairs = zip(inputs, shapes, strict=True)
+            return self.program.traceable(*(padded_to(to, x) if to else x for x, to in pairs))
 
         def as_written(*inputs: Any) -> list[Any]:
             outputs = self.captured.replay(inputs)
@@ -130,6 +177,6 @@ class Executable:
 
             return jax.jvp(of_moved, [primals[i] for i in moved], [tangents[i] for i in moved])
 
-        call = jax.custom_jvp(jax.jit(self.program.traceable))
+        call = jax.custom_jvp(jax.jit(on_padded if self._padded else self.program.traceable))
         call.defjvp(derivative, symbolic_zeros=True)
         return self._all_outputs(inputs, call(*inputs))

@@ -18,10 +18,12 @@ from autoshard.lowering.stage import compile_stage, stacked_type
 from autoshard.passes.compilation import Compilation
 from autoshard.passes.pipeline.programs import FINISH, StageProgram
 from autoshard.passes.pipeline.script import Run, Send, write_script
+from autoshard.passes.pipeline.uneven import uneven_stacks
 from autoshard.runtime.buffers import assemble, buffers_of, takes_part
 from autoshard.runtime.moving import STAGE_MESHES, move
 from autoshard.runtime.pacing import RUNS_AHEAD, note_task
 from autoshard.runtime.transfers import make_transfer
+from autoshard.runtime.uneven import StackMover
 
 
 def stage_meshes(mesh: Mesh, axes: Axes) -> list[Mesh]:
@@ -85,6 +87,13 @@ class PipelineProgram:
         self._output_shardings = [
             sharding(parts, staged.output_stages, output_placements) for parts in outputs
         ]
+        self._movers: dict[int, StackMover] = {}
+        self._returning: dict[int, StackMover] = {}
+        for index, stack in uneven_stacks(compilation).items():
+            mover = StackMover(stack, mesh, staged.axes, self.input_shardings[index])
+            self._movers[index], self.input_shardings[index] = mover, mover.stored
+            self._returning |= dict.fromkeys(stack.results, mover)
+        self._freed = self._movers.keys() & set(donated)
         self._results = {
             part: (whole.outputs[part], weak, output_placements[part])
             for parts, weak in zip(outputs, weak_outputs, strict=False)
@@ -95,7 +104,8 @@ class PipelineProgram:
             for parts, (_, _, weak) in zip(inputs, input_types, strict=True)
             for part in parts
         }
-        self._donated = {staged.inputs[part] for index in donated for part in inputs[index]}
+        owned = (*donated, *self._movers)
+        self._donated = {staged.inputs[part] for index in owned for part in inputs[index]}
 
     def _on(self, stage: int, value: Value, weak: bool, placement: Placement) -> Any:
         return _typed(value, weak, self._sharding_on(stage, placement))
@@ -181,8 +191,20 @@ class PipelineProgram:
         shape = (len(parts) * value.shape[0], *value.shape[1:]) if parts[1:] else value.shape
         return assemble(_typed(Value(shape, value.dtype), weak, sharding), sharding, own)
 
+    def _on_stages(self, index: int, array: jax.Array) -> jax.Array:
+        if index not in self._movers:
+            return array
+        moved = self._movers[index].to_stages(array)
+        if index in self._freed:
+            array.delete()
+        return moved
+
+    def _in_storage(self, position: int, array: jax.Array) -> jax.Array:
+        return self._returning[position].to_storage(array) if position in self._returning else array
+
     def run(self, *inputs: Any) -> list[Any]:
-        pairs = zip(inputs, self._staged.stacked.inputs, strict=True)
+        arrays = (self._on_stages(index, array) for index, array in enumerate(inputs))
+        pairs = zip(arrays, self._staged.stacked.inputs, strict=True)
         slots = [self._part(array, part) for array, parts in pairs for part in parts]
         slots += [None] * (self.script.slots - len(slots))
         window = RUNS_AHEAD * (1 if self.platform == "cpu" else len(self._meshes))
@@ -195,7 +217,7 @@ class PipelineProgram:
                     note_task(token, window)
             for slot in action.frees:
                 slots[slot] = None
-        return [self._output(position, slots) for position in self._returned]
+        return [self._in_storage(i, self._output(i, slots)) for i in self._returned]
 
     def traceable(self, *args: Any) -> list[Any]:
         raise ShardingError(

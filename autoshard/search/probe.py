@@ -3,6 +3,7 @@
 Which arrays a role splits hardly depends on its axis's size, so one probe serves every mesh.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Sequence
@@ -33,6 +34,8 @@ from autoshard.strategies import (
 )
 
 ROWS, TENSOR, CONTEXT, EXPERTS = "<rows>", "<tensor>", "<context>", "<experts>"
+Roles = Sequence[tuple[AxisStrategy, int]]
+"""Strategies, each with a number that its axis must divide."""
 
 
 class Spread(NamedTuple):
@@ -52,12 +55,11 @@ class Spread(NamedTuple):
 
 
 class Sending(NamedTuple):
-    """A collective over a role's axes. `unless` is a length: axes that divide it send nothing."""
+    """A collective over a role's axes."""
 
     role: str
     move: Move
     spread: Spread
-    unless: int = 0
 
 
 def _least_factor(number: int) -> int:
@@ -93,7 +95,7 @@ class Probe:
         wanted: Collection[str],
         hardware: Hardware,
     ) -> None:
-        self._structure, self._graph = structure, structure.graph
+        self._structure, self.graph = structure, structure.graph
         leaves = [dataclasses.replace(leaf, spec=None) for leaf in structure.leaves]
         self._inputs, self._hardware = (
             dataclasses.replace(structure.inputs, leaves=leaves),
@@ -103,33 +105,41 @@ class Probe:
         self.layouts: dict[str, Layout] = {}
         rows = [(DataParallel(ROWS), structure.rows)] if structure.rows > 1 else []
         tensor = [(TensorParallel(TENSOR), devices)] if TENSOR in wanted else []
+        context = dataclasses.replace(request.context or ContextParallel(CONTEXT), axis=CONTEXT)
+        self._regularize([*tensor, *([(context, 2)] if CONTEXT in wanted else [])])
         step = self._lay_out([*rows, *tensor]) or self._lay_out(rows) or self._lay_out([])
         assert step is not None
         if CONTEXT in wanted:
-            self._lay_out([(request.context or ContextParallel(CONTEXT), 2)], CONTEXT)
+            self._lay_out([(context, 2)])
         if EXPERTS in wanted and structure.experts[0] > 1:
             self._lay_out([(ExpertParallel(EXPERTS, structure.experts[1]), structure.experts[0])])
         step.local = step.graph  # As on one device.
         self.kinds = find_kinds(step)
         self.spread = functools.cache(self._spread)
 
-    def _lay_out(
-        self, roles: Sequence[tuple[AxisStrategy, int]], axis: str = ""
-    ) -> Compilation | None:
-        """The step laid out for these roles, each with a number that its axis must divide."""
-        strategies = [dataclasses.replace(s, axis=axis or s.axis) for s, _ in roles]
-        sizes = {s.axes[0]: _least_factor(n) for s, (_, n) in zip(strategies, roles, strict=True)}
-        shape = dict.fromkeys(sum(self._structure.annotated, ()), 1) | sizes
+    def _begin(self, roles: Roles) -> Compilation:
+        sizes = {strategy.axes[0]: _least_factor(number) for strategy, number in roles}
+        shape = dict.fromkeys(sum(self._structure.annotated, (TENSOR,)), 1) | sizes
         links = Links.of(AbstractMesh(tuple(shape.values()), tuple(shape)), self._hardware)
-        request = dataclasses.replace(self._request, strategies=strategies)
-        step = Compilation(self._graph, self._inputs, Target(links), request)
+        request = dataclasses.replace(self._request, strategies=[each for each, _ in roles])
+        return Compilation(self.graph, self._inputs, Target(links), request)
+
+    def _regularize(self, roles: Roles) -> None:
+        """Pads and interleaves the step once for all roles, whose layouts must share its values."""
+        if roles:
+            with contextlib.suppress(ShardingError):
+                step = run_passes(self._begin(roles), first="annotate", last="regularize")
+                self.graph, self._inputs = step.graph, step.inputs
+        self._inputs = dataclasses.replace(self._inputs, is_regular=True)
+
+    def _lay_out(self, roles: Roles) -> Compilation | None:
         try:
-            run_passes(step, first="annotate", last="lay_out")
+            step = run_passes(self._begin(roles), first="annotate", last="lay_out")
         except ShardingError:
             if not roles:
                 raise
             return None
-        self.layouts |= dict.fromkeys(sizes, step.layout)
+        self.layouts |= {strategy.axes[0]: step.layout for strategy, _ in roles}
         return step
 
     def _length(self, value: Value, role: str) -> int:
@@ -144,7 +154,7 @@ class Probe:
         """Under `sequence=True`, a split product gathers these, or makes them as a partial sum."""
         return {
             value
-            for op in self._graph.walk()
+            for op in self.graph.walk()
             if op.name in PRODUCTS and any(self._length(v, TENSOR) for v in op.inputs)
             for value in (*op.inputs, *op.outputs)
         }
@@ -166,7 +176,7 @@ class Probe:
 
     def sendings(self) -> Iterator[tuple[Sending, int, int]]:
         """Each collective, with the bytes of its whole array and how often a step runs it."""
-        for graph, runs in _with_runs(self._graph):
+        for graph, runs in _with_runs(self.graph):
             users: list[tuple[Op | Graph, tuple[Value, ...]]] = [(graph, graph.outputs)]
             users += [(op, op.inputs) for op in graph.ops]
             for role, layout in self.layouts.items():
@@ -180,9 +190,3 @@ class Probe:
                 for value, move in moves:
                     if move:
                         yield Sending(role, move, self.spread(value)), value.nbytes, runs
-            for op in (op for op in graph.ops if op.name == "reshape"):
-                before, after = (self._length(v, TENSOR) for v in (op.inputs[0], op.outputs[0]))
-                if before != after and before and after:  # Features become heads, or the reverse.
-                    spread = self.spread(op.inputs[0])._replace(tensor=0)
-                    sending = Sending(TENSOR, Move.ALL_GATHER, spread, min(before, after))
-                    yield sending, op.inputs[0].nbytes, runs

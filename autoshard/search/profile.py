@@ -51,7 +51,7 @@ class Profile:
         bypassed: Collection[int],
     ) -> None:
         self._probe, self._columns = probe, dict[Spread, int]()
-        graph = structure.graph
+        graph = probe.graph
         outputs = tuple(value for i, value in enumerate(graph.outputs) if i not in bypassed)
         fused = fuse(without_dead_ops(Graph(graph.inputs, graph.ops, outputs)), hardware.platform)
         in_place = into_donated(outputs, (graph.inputs[index] for index in donated))

@@ -16,7 +16,7 @@ from autoshard.cost.timing import pipeline_seconds
 from autoshard.hardware.chips import Hardware
 from autoshard.hardware.links import Links
 from autoshard.ir.collectives import Move
-from autoshard.ir.placement import Axes, divides
+from autoshard.ir.placement import Axes, padded
 from autoshard.search.choice import Choice
 from autoshard.search.probe import CONTEXT, EXPERTS, ROWS, TENSOR, Sending
 from autoshard.search.profile import Profile
@@ -57,6 +57,11 @@ class _Work(NamedTuple):
     exposed: float
     weights: tuple[float, float]
     gradients: tuple[float, float]
+
+
+def _gain(length: int, devices: int) -> float:
+    """By what factor a split shrinks a dimension, which is padded if need be."""
+    return length * devices / padded(length, devices)
 
 
 class Sketcher:
@@ -102,13 +107,13 @@ class Sketcher:
     def _find_work(self, choice: Choice) -> _Work:
         profile, hardware, count = self._profile, self._hardware, choice.microbatches
         links, tensor = self._links(choice.shape, choice.pipeline), choice.devices(choice.tensor)
-        by_tensor = np.array(
-            [length > 0 and divides(length, tensor) for length in self._tensor], bool
-        )
+        structure, by_tensor = self._structure, self._tensor > 0
+        by_features = np.array([_gain(max(length, 1), tensor) for length in self._tensor])
+        by_tokens = _gain(structure.sequence_length, choice.devices(choice.context))
         parts = (
-            np.where(self._rows, float(choice.devices(choice.rows) * count), 1.0)
-            * np.where(by_tensor | (self._sequence & choice.sequence), tensor, 1)
-            * np.where(self._context, choice.devices(choice.context), 1)
+            np.where(self._rows, _gain(structure.rows, choice.devices(choice.rows) * count), 1.0)
+            * np.where(self._sequence & choice.sequence, tensor, by_features)
+            * np.where(self._context, by_tokens, 1)
             * np.where(self._experts, choice.devices(choice.experts), 1)
         )
         arithmetic = profile.arithmetic / (profile.touches * parts).max(axis=1, initial=1)
@@ -124,14 +129,14 @@ class Sketcher:
             EXPERTS: choice.experts,
         }
         exposed = 0.0
-        for (role, move, spread, unless), column, times, size in self._sendings:
+        for (role, move, spread), column, times, size in self._sendings:
             group = axes[role]
-            if not group or (unless and divides(unless, tensor)):
+            if not group:
                 continue
             # Over its own axes a sum is whole, and a gather makes its operand so.
             if role == TENSOR and spread.sequence and choice.sequence:
                 size *= tensor
-            elif move is Move.ALL_GATHER and not unless:
+            elif move is Move.ALL_GATHER:
                 size *= choice.devices(group) if role != TENSOR or by_tensor[column] else 0
             if move is Move.REDUCE_SCATTER:
                 size /= choice.devices(group)
@@ -152,7 +157,7 @@ class Sketcher:
         (layers, layer, head), count = self._structure.layers, stages * choice.chunks
         head /= layer
         if self._structure.stack:
-            return (layers / stages + head) / (layers + head)
+            return max(padded(layers, stages) / stages, layers // stages + head) / (layers + head)
 
         def busiest(each: int) -> float:
             """With `each` layers in every chunk but the last."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from autoshard.capture.primitives import rank_needed, to_constraint
-from autoshard.ir.placement import Axes, AxisSizes, Placement, divides
+from autoshard.ir.placement import Axes, AxisSizes, Placement, divides, padded
 from autoshard.passes.pipeline.options import chunks_for_each_stage, with_several_chunks
 from autoshard.passes.request import Request
 from autoshard.search.choice import Choice, first_of
@@ -143,7 +143,9 @@ class Space:
                 continue
             if left_over or not divides(structure.rows, experts) or ("dp" in names and experts > 1):
                 continue
-            data = math.gcd(rest, structure.rows // experts)
+            data = math.gcd(rest, rows := structure.rows // experts)
+            # Padded rows are better than replicas if they leave each device less.
+            data = rest if rows > 1 and padded(rows, rest) // rest < rows // data else data
             # Hybrid sharding pays if it keeps gathers in a node, or if all devices don't divide.
             dividing = [n for n in divisors(data) if structure.share_dividing(n) > _MOSTLY]
             hybrids = {math.gcd(data, max(node // (experts * context * tensor), 1)), *dividing[-1:]}
@@ -157,14 +159,14 @@ class Space:
                 base = Choice(tuple(shape.items()))
                 yield from self._with_options(_with_roles(base, roles.items() if count > 1 else ()))
 
-    def _divides(self, choice: Choice) -> bool:
-        """Whether the added roles divide the step. The user's own get the passes' errors."""
+    def _has_enough(self, choice: Choice) -> bool:
+        """Whether the added roles find something to split. The user's get the passes' errors."""
         structure, request = self.structure, self.request
-        rows, context = choice.devices(choice.rows), choice.devices(choice.context)
         given = self._given(dict(choice.shape))
-        if choice.rows != given.rows and not (divides(structure.rows, rows) and structure.batch):
+        rows, context = choice.devices(choice.rows), choice.devices(choice.context)
+        if choice.rows != given.rows and not (structure.batch and structure.rows >= min(rows, 2)):
             return False
-        if choice.context != given.context and not divides(structure.sequence_length, context):
+        if choice.context != given.context and structure.sequence_length < context:
             return False
         experts = choice.devices(choice.experts)
         if choice.experts != given.experts and not divides(structure.experts[0], experts):
@@ -175,7 +177,7 @@ class Space:
         return structure.rows > 1 or not choice.pipeline or request.pipeline is not None
 
     def _with_options(self, roles: Choice) -> Iterator[Choice]:
-        if not self._divides(roles):
+        if not self._has_enough(roles):
             return
         named = [s for s in self.request.strategies if isinstance(s, TensorParallel)]
         is_open = not (self.is_stored or named) and len(roles.tensor) > len(roles.annotated)
@@ -208,7 +210,8 @@ class Space:
         if request.microbatch:
             yield request.microbatch.count, 1
             return
-        rows, stages = structure.rows // roles.devices(roles.rows), roles.devices(roles.pipeline)
+        rows = -(-structure.rows // roles.devices(roles.rows))
+        stages = roles.devices(roles.pipeline)
         counts = divisors(rows) if self.may_loop and rows else [1]
         if not roles.pipeline:
             yield from ((count, 1) for count in counts)
@@ -225,7 +228,7 @@ class Space:
                 chunks
                 for chunks in range(1, _MOST_CHUNKS + 1)
                 if divides(layers, stages * chunks)
-                or (chunks.bit_count() == 1 and stages * chunks <= layers and not structure.stack)
+                or (chunks.bit_count() == 1 and stages * chunks <= layers)
             ]
         in_any_number = given is not None and not with_several_chunks(given).works_in_groups
         found = [

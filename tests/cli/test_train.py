@@ -83,7 +83,6 @@ def test_a_loss_that_is_not_finite_stops_the_run(write_config, own_model, capsys
     [
         ({"trainnig": {}}, "Did you mean 'training'"),
         ({"mesh": {"dp": 16}}, "needs 16 devices"),
-        ({"mesh": {"dp": 3}}, "divi"),
         ({"strategies": [{"TensorParallel": {"axis": "dp", "row": "mlp.dwn"}}]}, "mlp.dwn"),
         ({"data": {"text": "\x1b[2J[red].txt"}}, r"\x1b[2J[red].txt"),
     ],

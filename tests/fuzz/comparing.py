@@ -74,11 +74,14 @@ def _waste(parallel, plan, program, layout):
     for note in plan.notes:
         if "later work needs a value of the whole batch" in note:
             return f"a false coupling: {note}"
-    if not layout.is_plain_data_parallel:
+    # Results with padded rows are gathered.
+    if not layout.is_plain_data_parallel or (layout.missing_rows and program.metrics):
         return None
     if moved := [kind for kind in compiled_traffic(plan) if kind != "all-reduce"]:
         return f"data parallelism compiles to {moved}"
-    larger = parallel.plan(*make_state(program), *make_inputs(2 * layout.rows, 0))
+    larger = parallel.plan(
+        *make_state(program), *make_inputs(layout.rows + 2 * layout.dp * layout.microbatches, 0)
+    )
     if larger.sent_bytes != plan.sent_bytes:
         return (
             f"data parallelism sends {plan.sent_bytes} B, and {larger.sent_bytes} B for more rows"

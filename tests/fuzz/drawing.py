@@ -6,7 +6,15 @@ import random
 from tests.extensions.toy_schedule import Zigzag
 from tests.fuzz.layers import LAYERS
 from tests.fuzz.layouts import Layout
-from tests.fuzz.programs import COUPLED_LOSSES, LOSSES, METRICS, OPTIMIZERS, Part, Program
+from tests.fuzz.programs import (
+    COUPLED_LOSSES,
+    LOSSES,
+    METRICS,
+    OPTIMIZERS,
+    VOCABULARY,
+    Part,
+    Program,
+)
 from tests.fuzz.wrappers import SHARD_MAPS, WRAPPERS
 
 DEVICES = 8
@@ -16,13 +24,18 @@ _KEEP_THE_HOST = ("stack", "twice", "jit", "barrier")
 
 def _draw_layout(rng):
     if rng.random() < 0.12:
-        return Layout(dp=rng.choice([2, 3, 4]), microbatches=rng.choice([1, 2, 3]))
+        return Layout(
+            dp=rng.choice([2, 3, 4]),
+            microbatches=rng.choice([1, 2, 3]),
+            missing_rows=rng.choice([0, 1, 3]),
+        )
     roles = rng.sample(["dp", "fsdp", "fsdp", "tp", "tp", "cp", "ep"], rng.choice([0, 1, 1, 2, 2]))
     if not roles or rng.random() < 0.55:
         roles.insert(0, "pp")
     sizes, left = {}, DEVICES
     for role in dict.fromkeys(roles):
-        if fitting := [size for size in (2, 2, 3, 4) if size <= left]:
+        uneven = (5, 8) if role in ("tp", "cp") else ()
+        if fitting := [size for size in (2, 2, 3, 4, *uneven) if size <= left]:
             sizes[role] = rng.choice(fitting)
             left //= sizes[role]
     options = {"donates": rng.random() < 0.5}
@@ -53,7 +66,7 @@ def _draw_layout(rng):
         options["hardware"] = extras.choice([None, "tpu-v5e", "slow-arithmetic"])
     if options.get("chunks") == 2 and extras.random() < 0.4:
         options["schedule"] = Zigzag.name
-    return Layout(**sizes, **options)
+    return Layout(**sizes, **options, missing_rows=extras.choice([0, 0, 0, 1, 2, 3, 5]))
 
 
 class _Drawer:
@@ -63,9 +76,9 @@ class _Drawer:
         # Auto chooses for itself which axes split the rows.
         self._has_mesh = not layout.is_automatic
         # A documented limit: micro-batches can't pass a shard_map that splits rows by experts.
-        self._may_map = self._has_mesh and not (
-            layout.ep and (layout.pp or layout.microbatches > 1)
-        )
+        has_time = layout.pp or layout.microbatches > 1
+        # JAX itself refuses a shard_map over rows that don't divide.
+        self._may_map = self._has_mesh and not (layout.ep and has_time) and not layout.missing_rows
 
     def _allows(self, kind, above):
         in_shard_map = any(outer in SHARD_MAPS for outer in above)
@@ -101,6 +114,7 @@ class _Drawer:
             if "stack" in above
             else self._pieces * rng.choice([1, 2] if self._pieces < 5 else [1])
         )
+        depth += "stack" not in above and rng.random() < 0.3
         return Part(kind, tuple(inside), max(depth, 2) if kind == "stack" else 0)
 
     def program(self):
@@ -126,6 +140,7 @@ class _Drawer:
             rng.choice(["apart", "apart", "tupled"]),
             tied_head=rng.random() < 0.3,
             is_shuffled=self._may_couple and rng.random() < 0.25,
+            vocabulary=rng.choice([VOCABULARY, VOCABULARY + 5]),
         )
 
 

@@ -3,6 +3,7 @@
 A layer maps activations of shape (rows, TOKENS, WIDTH), and may add to a scalar penalty.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from jax.experimental import io_callback
 from jax.sharding import PartitionSpec as P
 
 TOKENS, WIDTH, HIDDEN, EXPERTS, HEADS = 12, 12, 24, 12, 12
-"""Each divides by 2, 3 and 4."""
+"""Each divides by 2, 3 and 4. Other axes pad them."""
 SQUARE, UP, DOWN = (WIDTH, WIDTH), (WIDTH, HIDDEN), (HIDDEN, WIDTH)
 
 
@@ -70,6 +71,51 @@ def attention(p, x, env):
     q, k, v = ((jnp.tanh(x) @ p[name]).reshape(*x.shape[:2], HEADS, -1) for name in "qkv")
     mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
     return x + mixed.reshape(*x.shape[:2], HIDDEN) @ p["down"]
+
+
+@layer(qkv=(WIDTH, 54), qkv_bias=(54,), out=(18, WIDTH))
+def fused_attention(p, x, env):
+    """Three heads, from one kernel."""
+    joined = jnp.tanh(x) @ p["qkv"] + p["qkv_bias"] / 4
+    q, k, v = (part.reshape(*x.shape[:2], 3, -1) for part in jnp.split(joined, 3, -1))
+    return x + jax.nn.dot_product_attention(q, k, v).reshape(*x.shape[:2], -1) @ p["out"]
+
+
+def _grouped(p, x, attend):
+    q, k, v = ((jnp.tanh(x) @ p[name]).reshape(*x.shape[:2], -1, 4) for name in "qkv")
+    return x + attend(q, k, v).reshape(*x.shape[:2], -1) @ p["down"]
+
+
+@layer(q=UP, k=(WIDTH, 8), v=(WIDTH, 8), down=DOWN)
+def grouped_attention(p, x, env):
+    """Two key-value heads, with three query heads each."""
+    return _grouped(p, x, functools.partial(jax.nn.dot_product_attention, is_causal=True))
+
+
+@layer(q=UP, k=(WIDTH, 8), v=(WIDTH, 8), down=DOWN)
+def repeated_attention(p, x, env):
+    def attend(q, k, v):
+        return jax.nn.dot_product_attention(q, jnp.repeat(k, 3, 2), jnp.repeat(v, 3, 2))
+
+    return _grouped(p, x, attend)
+
+
+@layer(up=(WIDTH, 19), down=(19, WIDTH))
+def odd_mlp(p, x, env):
+    return x + jax.nn.softmax(x @ p["up"]) @ p["down"]
+
+
+@layer(needs="whole batch", w=SQUARE)
+def two_views(p, x, env):
+    """Two versions of each row go through one product."""
+    first, second = jnp.split(jnp.tanh(jnp.concatenate([x, jnp.sin(x)]) @ p["w"]), 2)
+    return x + first * second
+
+
+@layer(needs="whole batch", w=SQUARE)
+def time_major(p, x, env):
+    flat = x.swapaxes(0, 1).reshape(-1, WIDTH)
+    return x + jnp.tanh(flat @ p["w"]).reshape(TOKENS, -1, WIDTH).swapaxes(0, 1)
 
 
 @layer(router=(WIDTH, EXPERTS), experts=(EXPERTS, WIDTH, WIDTH))
@@ -170,6 +216,12 @@ def windowed(p, x, env):
 
 
 @layer()
+def own_beams(p, x, env):
+    rows = (jnp.arange(len(x) * TOKENS) // TOKENS).reshape(-1, TOKENS)
+    return (x + x[rows, (5 * jnp.arange(TOKENS) + 0 * rows) % TOKENS]) / 2
+
+
+@layer()
 def spectral(p, x, env):
     return (x + jnp.fft.fft(x).real / WIDTH) / 2
 
@@ -194,7 +246,7 @@ def hand_split(p, x, env):
     def local(x, up, down):
         return jnp.tanh(x @ up) @ down
 
-    if env.mesh is None or "tp" not in env.mesh.shape:
+    if env.mesh is None or HIDDEN % env.mesh.shape.get("tp", HIDDEN + 1):
         return x + local(x, p["up"], p["down"])
     summed = jax.shard_map(
         lambda *args: lax.psum(local(*args), "tp"),

@@ -17,6 +17,7 @@ class Layout:
         tensor: "unnamed", "sequence" or "named".
         microbatches: For the pipeline, or without one for `Microbatch`.
         is_automatic: Whether `Auto` gives the axes their roles instead.
+        missing_rows: How many rows the batch lacks of two for each device and micro-batch.
         hardware: The chip that the passes price their choices for.
     """
 
@@ -38,6 +39,7 @@ class Layout:
     donates: bool = False
     is_automatic: bool = False
     hardware: str | None = None
+    missing_rows: int = 0
 
     def __repr__(self):
         changed = (f"{k}={v!r}" for k, v in vars(self).items() if v != getattr(Layout, k))
@@ -54,7 +56,8 @@ class Layout:
 
     @property
     def rows(self):
-        return 2 * self.microbatches * math.prod(self.shape[axis] for axis in self.batch_axes)
+        parts = self.microbatches * math.prod(self.shape[axis] for axis in self.batch_axes)
+        return max(2 * parts - self.missing_rows, 2)
 
     @property
     def is_plain_data_parallel(self):

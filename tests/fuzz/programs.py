@@ -45,6 +45,7 @@ class Program:
     state: str = "apart"
     tied_head: bool = False
     is_shuffled: bool = False
+    vocabulary: int = VOCABULARY
 
     def kinds(self):
         return [*self.around, *(part.kind for block in self.blocks for part in block.walk())]
@@ -95,6 +96,9 @@ LOSSES = {
     "mean_of_rows": lambda logits, batch: (
         _token_losses(logits, batch).mean(1, where=batch["mask"]).mean()
     ),
+    "next_token": lambda logits, batch: optax.softmax_cross_entropy_with_integer_labels(
+        logits[:, :-1], batch["tokens"][:, 1:]
+    ).mean(),
     "shifted": lambda logits, batch: (
         (logits[:, 1:] - lax.stop_gradient(logits[:, :-1])) ** 2
     ).mean(),
@@ -119,6 +123,7 @@ METRICS = {
     "each_row": lambda logits, batch, env: _token_losses(logits, batch).sum(1),
     "largest": lambda logits, batch, env: (logits.max(), logits.min((0, 1))),
     "accuracy": lambda logits, batch, env: (logits.argmax(-1) == batch["labels"]).mean(),
+    "best_two": lambda logits, batch, env: lax.top_k(logits, 2)[0].sum(1),
     "spread": lambda logits, batch, env: logits.std(),
     "counts": lambda logits, batch, env: jnp.bincount(batch["labels"].ravel(), length=VOCABULARY),
     "over_zero": lambda logits, batch, env: jnp.clip(
@@ -244,10 +249,10 @@ def make_step(program, env):
 def make_state(program):
     rng = np.random.default_rng(0)
     params = {
-        "table": _array("", (VOCABULARY, WIDTH), rng) * 3,
+        "table": _array("", (program.vocabulary, WIDTH), rng) * 3,
         "blocks": [_weights(block, rng) for block in program.blocks],
         "tied": _array("", SQUARE, rng),
-        "head": _array("", (WIDTH, VOCABULARY), rng),
+        "head": _array("", (WIDTH, program.vocabulary), rng),
     }
     opt_state = jax.jit(OPTIMIZERS[program.optimizer]().init)(_only(params, is_frozen=False))
     state = params, jax.tree.map(np.asarray, opt_state)

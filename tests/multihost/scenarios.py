@@ -160,6 +160,18 @@ def shapes_are_padded_to_few_buckets():
     assert traced == [(16, 12), (16, 24), (16, 20)]  # 24 is past the table's end.
 
 
+def any_number_of_rows_is_exact():
+    def spread(batch):
+        return jnp.cumsum(batch, 0) / batch.std()
+
+    me, rows = jax.process_index(), normal(9, 4)
+    step = ash.parallelize(ash.make_mesh({"dp": -1}), DP)(spread)
+    assert_same(step(rows), spread(rows))
+    for cut, end in [(3, 6), (2, 9), (0, 3)]:
+        own = rows[cut:end] if me else rows[:cut]
+        assert_same(step(ash.local_batch(own)), spread(rows[:end]))
+
+
 def mismatches_raise_everywhere():
     me, mesh, ones = jax.process_index(), ash.make_mesh({"dp": -1}), np.ones((8, 4), np.float32)
     refused = functools.partial(pytest.raises, ash.ShardingError)
@@ -175,8 +187,8 @@ def mismatches_raise_everywhere():
     assert step(ones) == 32
     with refused(match=r"process 0 has batch as float32\[8,4\], where.*\[8,3\]"):
         step(ones[:, me:])
-    with refused(match="The batch does not divide"):
-        step(ones[me:])
+    with refused(match="Found no batch"):
+        step(ones[0, 0] if me else ones)
     with refused(match=r"different programs.*mul\(.*, 2.0\) at .*scenarios.py:\d+"):
         ash.parallelize(mesh, DP)(lambda batch: batch * (2.0 + me))(ones)
     with refused(match="share a data shard.*data_shard"):

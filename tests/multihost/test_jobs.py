@@ -18,10 +18,12 @@ def test_local_batches_and_mismatches():
     run(
         ["rows_arrive_once_and_in_order"],
         ["shapes_are_padded_to_few_buckets"],
+        ["any_number_of_rows_is_exact"],
         ["mismatches_raise_everywhere"],
     )
 
 
+@pytest.mark.slow
 def test_stages_inside_one_process():
     run(["pipelines_equal_one_device", "pp,dp,tp"], ["stacked_layers_cross_processes"])
 
@@ -42,6 +44,7 @@ def test_four_processes():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_200_pipeline_steps():
     run(["many_steps_keep_memory_flat"], devices=1)
 

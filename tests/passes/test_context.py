@@ -99,7 +99,7 @@ def test_shifted_logits_are_not_gathered(rows):
 
     plan = trained(loss_fn, weights((64, 8), (8, 64)), integers(64, rows, LENGTH), MESH, CP)
     assert largest_buffer(plan.compile()[0]) <= rows * LENGTH * 64 // 4
-    assert not plan.notes
+    assert "all-gather" not in kinds(plan)
 
 
 @pytest.mark.slow
@@ -139,18 +139,19 @@ def test_another_dimension_can_be_the_sequence():
     assert kinds(plan) == {"all-reduce"}
 
 
-def test_a_length_that_the_model_makes_uneven_is_reported():
+def test_a_length_that_the_model_makes_uneven_is_padded():
     def loss_fn(params, batch):
-        return jnp.mean(jnp.tanh(batch[:, 1:] @ params[0]))
+        pooled = lax.reduce_window(batch, 0.0, lax.add, (1, 2, 1), (1, 1, 1), "VALID")
+        return jnp.mean(jnp.tanh(pooled @ params[0]))
 
-    plan = planned(loss_fn, weights((4, 4)), normal(4, 8, 4), MESH, CP)
-    assert any("test_context.py" in note and "7, does not divide" in note for note in plan.notes)
+    plan = trained(loss_fn, weights((4, 4)), normal(3, 8, 4), MESH, CP)
+    assert any("test_context.py" in note and "from 7 to 8" in note for note in plan.notes)
+    assert "f32[3,2,4]" in plan.compile()[0].as_text()
 
 
 @pytest.mark.parametrize(
     ("batch", "strategies", "message"),
     [
-        (text(4, 30), [CP], "length 30 over 4 devices. Pad it to 32"),
         (BATCH, [ash.ContextParallel("cp", dim=2)], r"no sequence in dimension 2.*\(2, 32\)"),
         (BATCH, [CP, ash.TensorParallel("cp")], "two conflicting roles"),
     ],

@@ -193,6 +193,28 @@ CASES = {
         r"= dot_general.*\)\n",
         r"= dot_general.*# guided on dp",
     ),
+    "regularize": Case(
+        jnp.sum,
+        (shaped(7),),
+        (DP,),
+        r"%0: float32\[7\]",
+        r"(?s)%0: float32\[8\].*= take.*5,6,-2.*\(%0, 0.0\)",
+        goes_back=True,
+    ),
+    "narrow_stacks": Case(
+        lambda w, batch: lax.scan(lambda x, w: (x @ w.astype(jnp.bfloat16), None), batch, w)[0],
+        (shaped(4, 8, 8), BATCH),
+        (FSDP, PIPELINE),
+        r"bfloat16\[8,8\] = convert",
+        r"bfloat16\[2,8,8\] = convert",
+    ),
+    "accumulate_in_scans": Case(
+        training(scanned),
+        (shaped(4, 8, 8), BATCH),
+        (MICROBATCH,),
+        r"float32\[4,8,8\] = accumulate",
+        r"float32\[4,8,8\] = dynamic_update_slice",
+    ),
     "split_time": Case(
         product, (W, BATCH), (DP, MICROBATCH), r"\[dp, -\]", r"\[dp\*<micro-batch>, -\]"
     ),

@@ -47,7 +47,6 @@ def test_an_explicit_choice(batch, expected):
     assert batch_of(four, ROWS, {"x": ROWS, "y": ROWS}, batch=batch) == expected
 
 
-@pytest.mark.parametrize("args", [(ROWS, 1.0), (PARAMS, {"x": ROWS, "weights": normal(8)})])
-def test_no_batch_or_disagreeing_lengths(args):
+def test_no_batch():
     with pytest.raises(ash.ShardingError, match="batch="):
-        batch_of(four, *args)
+        batch_of(four, ROWS, 1.0)

@@ -174,7 +174,6 @@ def test_a_callback_still_runs_once_on_the_whole_batch():
     [
         (lambda: [ash.Microbatch(0)], "1 or more"),
         (lambda: [ash.Microbatch(2, coupling="approximate")], "coupling"),
-        (lambda: [DP, ash.Microbatch(3)], "8 for each device.*3 micro-batches"),
         (lambda: [FOUR, ash.Pipeline("dp")], "only one"),
     ],
 )

@@ -167,11 +167,11 @@ def test_the_choice_can_be_written_out_and_reproduces_the_plan():
     assert again.sent_bytes == step.plan(*args).sent_bytes
 
 
-def test_weights_that_do_not_divide_are_reported():
-    batch = normal(8, 6)
-    with pytest.raises(ash.ShardingError, match=r"no dimension of params.0, \(6, 10\).*by 4"):
-        planned(chain_loss, weights((6, 10)), batch, MESH, TP)
-    plan = planned(chain_loss, weights((6, 10), (10, 8)), batch, MESH, TP)
+def test_weights_that_are_not_worth_padding_are_reported():
+    batch = normal(8, 3)
+    with pytest.raises(ash.ShardingError, match=r"no dimension of params.0, \(3, 3\).*by 4"):
+        planned(chain_loss, weights((3, 3)), batch, MESH, TP)
+    plan = planned(chain_loss, weights((3, 3), (3, 8)), batch, MESH, TP)
     assert any("leaves a weight whole" in note and "params.0" in note for note in plan.notes)
     with pytest.raises(ash.ShardingError, match="sequence must be True or False"):
         ash.TensorParallel("tp", sequence="yes")

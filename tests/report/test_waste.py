@@ -32,8 +32,8 @@ def model(weights, x, mix=lambda x: x):
 @pytest.mark.parametrize(
     ("mix", "word"),
     [
-        (lambda x: jnp.cumsum(x, 0), "cumsum"),
-        (lambda x: x[::-1], "::-1"),
+        (lambda x: jnp.fft.fft(x, axis=0).real, "fft"),
+        (lambda x: lax.reduce_window(x, 0.0, lax.add, (3, 1), (1, 1), "SAME"), "reduce_window"),
     ],
 )
 def test_a_gather_of_activations(mix, word):
@@ -42,16 +42,16 @@ def test_a_gather_of_activations(mix, word):
 
 
 def test_a_trifling_gather_and_fsdps_own_are_not_named():
-    step = sgd(lambda weights, x: model(weights, x) + jnp.cumsum(x[:, 0]).sum())
+    step = sgd(lambda weights, x: model(weights, x) + jnp.sort(x[:, 0])[0])
     for kind in ("gather", "repeated"):
         assert not advice_on({"dp": 8}, [ash.FSDP("dp")], step, WEIGHTS, ROWS, kind=kind)
 
 
 def test_work_on_the_gathered_batch():
     step = sgd(
-        lambda weights, x: model(weights, x, lambda x: lax.cummax(lax.stop_gradient(x), 0) * x)
+        lambda weights, x: model(weights, x, lambda x: jnp.sort(lax.stop_gradient(x), 0) * x)
     )
-    assert "cummax" in advice_on({"dp": 8}, [DP], step, WEIGHTS, ROWS, kind="repeated")
+    assert "sort" in advice_on({"dp": 8}, [DP], step, WEIGHTS, ROWS, kind="repeated")
 
 
 def test_an_annotation_that_makes_all_later_work_whole():
@@ -61,15 +61,15 @@ def test_an_annotation_that_makes_all_later_work_whole():
     assert "x @ w" in code
 
 
-def test_attention_that_the_tensor_axis_cannot_split():
+def test_attention_with_fewer_heads_than_devices():
     def loss(params, x):
         q, k, v = ((x @ params[name]).reshape(*x.shape[:2], 2, -1) for name in "qkv")
         return (jax.nn.dot_product_attention(q, k, v).reshape(x.shape) @ params["o"]).mean()
 
     params = dict.fromkeys("qkvo", shaped(256, 256))
     tensor = ash.TensorParallel("tp", column=["q", "k", "v"], row="o")
-    code = advice_on({"tp": 4}, [tensor], sgd(loss), params, shaped(4, 4096, 256), kind="repeated")
-    assert "dot_product_attention" in code
+    code = advice_on({"tp": 4}, [tensor], sgd(loss), params, shaped(4, 4096, 256), kind="padding")
+    assert "reshape" in code
 
 
 def test_an_update_on_whole_matrices():

@@ -1,5 +1,4 @@
-from types import SimpleNamespace
-
+import jax.numpy as jnp
 import numpy as np
 
 from autoshard.rules.generators import _flat_positions
@@ -7,11 +6,7 @@ from autoshard.rules.generators import _flat_positions
 
 def test_positions_in_an_array_of_more_than_four_billion_elements():
     whole, offsets, shape = (126, 16_384, 53_248), (124, 16_381, 53_244), (2, 3, 4)
-    view = SimpleNamespace(
-        op=SimpleNamespace(outputs=[SimpleNamespace(shape=whole)]),
-        result_shape=lambda: shape,
-        result_offset=offsets.__getitem__,
-    )
-    high, low = (np.asarray(word, np.uint64) for word in _flat_positions(view, 0))
     indices = [index + offset for index, offset in zip(np.indices(shape), offsets, strict=True)]
+    words = _flat_positions([jnp.asarray(index, np.uint32) for index in indices], whole)
+    high, low = (np.asarray(word, np.uint64) for word in words)
     np.testing.assert_array_equal(high << np.uint64(32) | low, np.ravel_multi_index(indices, whole))

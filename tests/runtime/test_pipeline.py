@@ -287,7 +287,6 @@ def test_many_steps_in_flight_finish():
         ({"split": {"blocks.0": END}}, "1 cuts.*3 stages"),
         ({"split": "layers"}, "'layers' matches no module"),
         ({"split": "blocks", "chunks": 2, "microbatches": 3}, "4 layers, too few"),
-        ({"microbatches": 5}, "does not divide"),
         ({"schedule": "pipedream"}, "one of"),
         ({"schedule": "1f1b", "chunks": 2}, "interleaved"),
         ({"schedule": "interleaved", "microbatches": 4}, "multiple of 3"),

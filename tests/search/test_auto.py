@@ -223,8 +223,6 @@ def test_refusals():
         (lambda: ash.parallelize(dp8(), AUTO, AUTO), "twice"),
         (lambda: ash.parallelize(dp8(), AUTO, hardware="a100"), "different hardware"),
         (lambda: plan_of(dp2_tp4(), AUTO, ash.Place({"upp": P()}), args=args), "matches nothing"),
-        (lambda: plan_of(dp2_tp4(), AUTO, ash.Microbatch(5), args=args), "micro-batches"),
-        (lambda: plan_of(dp2_tp4(), AUTO, DP, args=abstract(3, dim=8)), "does not divide"),
     ]:
         with pytest.raises(ash.ShardingError, match=message):
             make()

@@ -122,12 +122,7 @@ def find_batch(leaves: Sequence[Leaf], values: Sequence[Value], request: Request
         chosen = [i for i in chosen if values[i].shape != (2,) or not _is_key(values[i])]
     if not chosen:
         raise ShardingError(f"Found no batch to split among the arguments {list(order)}. {_ADVICE}")
-    rows = dict.fromkeys(chosen, 0) | _placed_rows(leaves, values, chosen, request)
-    examples = {values[i].shape[rows[i]]: leaves[i].name for i in reversed(chosen)}
-    if len(examples) > 1:
-        lengths = ", ".join(f"{name} has {length}" for length, name in reversed(examples.items()))
-        raise ShardingError(f"The batch's arrays disagree on its length: {lengths} rows. {_ADVICE}")
-    return rows
+    return dict.fromkeys(chosen, 0) | _placed_rows(leaves, values, chosen, request)
 
 
 def classify_inputs(step: Compilation) -> None:
@@ -142,8 +137,11 @@ def classify_inputs(step: Compilation) -> None:
     batch = find_batch(leaves, values, request) if request.has_batch else {}
     data = list(batch) or _likely_data(leaves, values, request.arguments)
     step.inputs = with_weights(step.graph, Inputs(leaves, step.inputs.carried, batch, data))
+    if batch and count_rows(values, batch) == 1:
+        step.microbatches = None
 
 
 def count_rows(values: Sequence[Value], batch: Mapping[int, int]) -> int:
-    index, dim = next(iter(batch.items()))
-    return values[index].shape[dim]
+    """The length that most of the batch's arrays have, and of several such the greatest."""
+    lengths = Counter(values[index].shape[dim] for index, dim in batch.items())
+    return max(lengths, key=lambda length: (length > 1, lengths[length], length))

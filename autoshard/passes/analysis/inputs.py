@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 
+from autoshard.ir.forms import Padding
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.leaves import Leaf, Role
 from autoshard.ir.loops import scanned_operands
 from autoshard.ir.origin import Phase
+from autoshard.ir.placement import Shape
 from autoshard.passes.analysis.flow import NodeKind, build_flow
 from autoshard.passes.analysis.lineage import (
     Lineage,
@@ -35,6 +37,10 @@ class Inputs:
         weights: What Flax calls parameters, and the other arrays that the model applies: plain,
             frozen or quantised ones.
         buffers: The other float arrays outside the optimizer's state, like statistics and caches.
+        is_regular: Whether `regularize` is done with the graph. It fills in the rest.
+        given_shapes: The shapes that the caller gives, of the inputs that are padded on the way in.
+        split_inside: The weights that are split only once the step has padded them.
+        padding: What is held longer than it is.
     """
 
     leaves: Sequence[Leaf]
@@ -43,6 +49,10 @@ class Inputs:
     data: Sequence[int] = ()
     weights: Sequence[int] = ()
     buffers: Sequence[int] = ()
+    is_regular: bool = False
+    given_shapes: Mapping[int, Shape] = field(default_factory=dict)
+    split_inside: Collection[int] = ()
+    padding: Sequence[Padding] = ()
 
     @property
     def model(self) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Value
+from autoshard.ir.operations import Intrinsic
 from autoshard.passes.analysis.dependence import Gradients, ancestors
 from autoshard.passes.analysis.dimensions import Direction, Visit, walk
 from autoshard.passes.analysis.flow import Flow, Node, NodeKind
@@ -29,8 +30,8 @@ def is_split_by_hand(node: Node) -> bool:
 
 
 def grows(node: Node, value: Value) -> bool:
-    """Whether the node gives an array larger than its input `value`."""
-    return any(result.size > value.size for result in node.outputs)
+    """Whether the node gives an array larger than its input `value`, padding aside."""
+    return node.name != Intrinsic.TAKE and any(result.size > value.size for result in node.outputs)
 
 
 def spreads(node: Node, value: Value) -> bool:

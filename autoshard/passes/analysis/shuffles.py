@@ -27,4 +27,6 @@ def shuffled_batches(
             for rank, dim, rows in kinds_of_rows:
                 if len(value.shape) == rank and value.shape[dim] == rows:
                     found.setdefault(value, dim)
+        elif node.op and node.op.params.get("gives_rows"):
+            found[node.outputs[0]] = node.op.params["dim"]
     return found

@@ -11,12 +11,13 @@ import numpy as np
 
 from autoshard.ir.collectives import COLLECTIVES, SUMS, Move
 from autoshard.ir.graph import Attributes, Change, Graph, Op, ShardOf, Value
-from autoshard.ir.operations import cast
+from autoshard.ir.operations import Intrinsic, cast
 from autoshard.ir.origin import Origin
 from autoshard.ir.placement import Placement
 from autoshard.ir.rewriting import without_dead_ops, work_key
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.compilation import Compilation
+from autoshard.passes.partition.exchange import write_take
 from autoshard.passes.partition.routes import Route, find_route
 from autoshard.passes.sharding.layout import Layout
 from autoshard.rules.manual import EDGES
@@ -62,9 +63,14 @@ class _Partitioner:
     def _partition(self, op: Op) -> None:
         layout = self._layout
         needed = tuple([layout.needed[op, i] for i in range(len(op.inputs))])
+        if op.name == Intrinsic.TURN:
+            needed = (layout.of(op.outputs[0]),)
+        elif op.name == Intrinsic.TAKE:
+            self._take(op, needed)
+            return
         inputs = tuple([self._operand(op, i, placement) for i, placement in enumerate(needed)])
         self._producers.update(dict.fromkeys(op.outputs, op))
-        if op.name == "constraint" or op.name in EDGES:
+        if op.name in ("constraint", Intrinsic.TURN, *EDGES):
             self._define(op.outputs, inputs)
             return
         made = tuple([layout.of(value) for value in op.outputs])
@@ -81,6 +87,26 @@ class _Partitioner:
         self._define(op.outputs, outputs)
         if op.name == "broadcast_in_dim" and self._is_zero(inputs[0]):
             self._zeros.update(outputs)
+
+    def _take(self, op: Op, needed: tuple[Placement, ...]) -> None:
+        """Writes a `take` as what each device sends, the exchanges, and what it keeps."""
+        layout, dim, (result,) = self._layout, op.params["dim"], op.outputs
+        made, lying = layout.of(result), list(needed)
+        for index, value in enumerate(op.inputs):
+            is_everywhere = value.shape and layout.of(value) == Placement.whole(len(value.shape))
+            if is_everywhere and op.params["crosses"] and made.dims[dim]:
+                lying[index] = needed[index].with_dim(dim, ())
+        inputs = [self._operand(op, index, placement) for index, placement in enumerate(lying)]
+        change = Change(op.inputs[0], self._producers.get(op.inputs[0]), op, 0, lying[0], made)
+        self._producers[result] = op
+
+        def emit(local: Op) -> Value:
+            local = local.marked(change=change) if local.name == Move.PERMUTE else local
+            (output,) = self._emit(local, work_key(local.marked(change=None)))
+            self._note_time(output, made)
+            return output
+
+        self._define(op.outputs, (write_take(op, inputs, lying, made, layout.sizes, emit),))
 
     def _operand(self, op: Op, index: int, goal: Placement) -> Value:
         value, narrow = op.inputs[index], self._layout.travels_as.get((op, index))

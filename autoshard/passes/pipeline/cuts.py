@@ -11,6 +11,7 @@ from autoshard.ir.graph import Op, Value
 from autoshard.ir.leaves import Leaf, Reading, names, near_matches, prefixes, select
 from autoshard.passes.analysis.blocks import find_blocks, find_modules
 from autoshard.passes.pipeline.options import wrong_number_of_cuts
+from autoshard.rules.elementwise import ELEMENTWISE
 from autoshard.strategies import SplitPoint
 
 Cuts = Mapping[str, SplitPoint]
@@ -178,6 +179,27 @@ def by_cost(forward: Forward, count: int) -> Cuts:
     )
 
 
+def _narrowest_from(forward: Forward, position: int) -> int:
+    """Moves a cut past the light work behind a layer's last weight, if less then crosses it.
+
+    A layer that is no module ends where its weights do, which is before its residual sum.
+    """
+    ops, end = forward.ops, position
+    while end < len(ops) and not forward.reads[end] and ops[end].name in ELEMENTWISE:
+        if ops[end].origin.module != ops[position - 1].origin.module:
+            break
+        end += 1
+    if end in (position, len(ops)):
+        return position
+    last_use = {value: at for at, op in enumerate(ops) for value in op.inputs}
+
+    def crossing(cut: int) -> int:
+        made = (value for op in ops[:cut] for value in op.outputs)
+        return sum(value.nbytes for value in made if last_use.get(value, -1) >= cut)
+
+    return min(range(position, end + 1), key=crossing)
+
+
 def positions(forward: Forward, split: Cuts, stages: int, chunks: int) -> list[int]:
     """The position of each chunk's first operation, the first chunk's aside."""
     spans = forward.spans()
@@ -202,4 +224,8 @@ def positions(forward: Forward, split: Cuts, stages: int, chunks: int) -> list[i
                 f"Pipeline's split leaves an empty stage between {earlier!r} and {later!r}. Move "
                 "or remove one of the cuts."
             )
-    return [position for _, position in cuts]
+    limits = [position for _, position in bounds[2:]]
+    return [
+        min(_narrowest_from(forward, position), limit - 1)
+        for (_, position), limit in zip(cuts, limits, strict=True)
+    ]

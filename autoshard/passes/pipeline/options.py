@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from autoshard.errors import CouplingError, ShardingError
 from autoshard.ir.graph import Op
-from autoshard.ir.placement import divides
+from autoshard.ir.placement import divides, padded
 from autoshard.ir.schedules import (
     SCHEDULES,
     GPipe,
@@ -55,19 +55,27 @@ def wrong_number_of_cuts(cuts: int, stages: int, chunks: int) -> ShardingError:
 def microbatch_count(pipeline: Pipeline, stages: int, chunks: int, rows: int) -> int:
     """How many micro-batches the pipeline runs.
 
-    As given, or the most that divide a device's `rows`, up to four for each stage.
+    As given, or the most that divide a device's `rows`, up to four for each stage. If too few do,
+    it is the number that is quickest with padded rows.
     """
-    dividing = [n for n in range(1, _MICROBATCHES_FOR_EACH_STAGE * stages + 1) if divides(rows, n)]
-    counts = [pipeline.microbatches] if pipeline.microbatches else dividing
-    in_groups = [count for count in counts if count % stages == 0]
-    if (schedule := SCHEDULES.get(pipeline.schedule)) is None:
-        return (in_groups if in_groups and chunks > 1 else counts)[-1]
-    if schedule.works_in_groups and not in_groups:
-        raise ShardingError(
-            f"The {schedule.name} schedule needs a multiple of {stages} micro-batches, one for "
-            f"each stage, but can have only {counts}. Change microbatches= or the batch's size."
-        )
-    return (in_groups if schedule.works_in_groups else counts)[-1]
+    schedule = SCHEDULES.get(pipeline.schedule)
+    needs_groups = schedule is not None and schedule.works_in_groups
+    if count := pipeline.microbatches:
+        if schedule and needs_groups and count % stages:
+            raise ShardingError(
+                f"The {schedule.name} schedule needs a multiple of {stages} micro-batches, one for "
+                f"each stage, but has {count}. Change microbatches=."
+            )
+        return count
+    counts = range(1, _MICROBATCHES_FOR_EACH_STAGE * stages + 1)
+    dividing = [count for count in counts if divides(rows, count)]
+    in_groups = [count for count in dividing if count % stages == 0]
+    if in_groups and (needs_groups or (schedule is None and chunks > 1)):
+        return in_groups[-1]
+    if not needs_groups and dividing[-1] >= min(rows, stages):
+        return dividing[-1]
+    allowed = [count for count in counts if count % stages == 0 or not needs_groups]
+    return min(allowed, key=lambda count: (count + stages - 1) * padded(rows, count) // count)
 
 
 def choose_schedule(

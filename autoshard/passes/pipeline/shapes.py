@@ -76,7 +76,7 @@ def cut_stacks(step: Compilation) -> None:
     assert pipeline is not None
     stages, weights = math.prod(step.stage_sizes.values()), named_weights(inputs)
     devices = group_size(step.request.batch_axes, step.mesh_sizes)
-    rows = count_rows(graph.inputs, inputs.batch) // devices or 1
+    rows = -(-count_rows(graph.inputs, inputs.batch) // devices) or 1
     chunks = chunks_for_each_stage(pipeline, stages)
     if isinstance(pipeline.split, str):
         weights = {index: weights[index] for index in covered_leaves(pipeline.split, weights)}

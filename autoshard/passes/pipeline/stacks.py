@@ -6,18 +6,21 @@ to piece. A stacked leaf becomes one input for each stage.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from jax import lax
 
 from autoshard.errors import ShardingError
+from autoshard.ir.forms import PADDING, Form, unless_plain
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.operations import apply, slice_along
 from autoshard.ir.origin import Origin
-from autoshard.ir.placement import AxisSizes, divides, group_size
-from autoshard.ir.resizing import resized, resized_graph, shortened
+from autoshard.ir.placement import AxisSizes, divides
+from autoshard.ir.resizing import resized, resized_graph
 from autoshard.ir.rewriting import copied, without_dead_ops
 from autoshard.passes.analysis.inputs import Inputs
 from autoshard.passes.pipeline.layer_axis import LAYER_STACK, LAYERS, layers_dim, spread_layers
@@ -38,6 +41,8 @@ class Stacked:
         inputs: For each of the step's inputs, the graph's: one, or one for each stage.
         outputs: The same for its outputs.
         chunks: How many each stage runs.
+        rows: For each stacked input whose layers the stages don't divide, the layer in each row of
+            its parts, one part after the other. Parts are padded to one length.
     """
 
     graph: Graph
@@ -45,6 +50,7 @@ class Stacked:
     inputs: list[list[int]]
     outputs: list[list[int]]
     chunks: int
+    rows: Mapping[int, Form] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def uncut(cls, graph: Graph, given: Inputs, chunks: int) -> "Stacked":
@@ -66,23 +72,51 @@ class Stacked:
         )
 
 
+def piece_lengths(layers: int, count: int) -> list[int]:
+    """How many layers each piece gets. The first and the last do more besides, and get fewest."""
+    lengths = [-(-layers // count)] * count
+    from_the_ends = sorted(range(count), key=lambda piece: (min(piece, count - 1 - piece), -piece))
+    for piece in from_the_ends[: sum(lengths) - layers]:
+        lengths[piece] -= 1
+    return lengths
+
+
 class _Unroller:
-    def __init__(self, layout: Layout, sizes: AxisSizes) -> None:
-        self._layout, self._sizes, self._count = layout, sizes, layout.sizes[LAYERS]
+    """`shares` are the pieces' lengths, in units of which the layers' axis has their sum."""
+
+    def __init__(
+        self, layout: Layout, sizes: AxisSizes, shares: Sequence[int], stages: int
+    ) -> None:
+        self._layout, self._sizes, self._count = layout, sizes, len(shares)
+        self._shares, chunks = shares, len(shares) // stages
+        self._by_stage = [shares[first : first + chunks] for first in range(0, len(shares), chunks)]
+        self._longest = max(map(sum, self._by_stage))
         self.ops: list[Op] = []
         self.pieces: dict[tuple[Value, int], list[Value]] = {}
         self._unjoined: dict[Value, int] = {}
 
-    def cut(
-        self, value: Value, dim: int, count: int, origin: Origin, is_chunk: bool = False
+    def _shortened(self, value: Value, dim: int, share: int) -> Value:
+        shape = list(value.shape)
+        shape[dim] = shape[dim] * share // sum(self._shares)
+        return value.like(tuple(shape))
+
+    def _cut(
+        self, value: Value, dim: int, pieces: list[Value], origin: Origin, is_chunk: bool = False
     ) -> list[Value]:
-        if count == 1:
+        if pieces[0].shape == value.shape:
             return [value]
-        pieces = [shortened(value, dim, count) for _ in range(count)]
-        for number, piece in enumerate(pieces):
-            op = slice_along(value, dim, number * piece.shape[dim], piece, origin)
-            self.ops.append(op.marked(is_chunk=is_chunk))
+        start = 0
+        for piece in pieces:
+            self.ops.append(slice_along(value, dim, start, piece, origin).marked(is_chunk=is_chunk))
+            start += piece.shape[dim]
         return pieces
+
+    def rows_of(self, value: Value) -> Form | None:
+        """Where the stages' parts hold the rows of a stacked input, if they are padded."""
+        unit, held = value.shape[0] // sum(self._shares), np.array(list(map(sum, self._by_stage)))
+        is_layer = (np.arange(self._longest * unit) < unit * held[:, None]).ravel()
+        rows = np.where(is_layer, np.cumsum(is_layer) - 1, PADDING)
+        return unless_plain(Form.of(value.shape[0], rows))
 
     def join(self, pieces: Sequence[Value], dim: int, result: Value, origin: Origin) -> Value:
         self.ops.append(apply(lax.concatenate_p, pieces, result, origin, dimension=dim))
@@ -100,36 +134,42 @@ class _Unroller:
         if dim is None:
             return [self.whole(value, origin)] * self._count
         if (value, dim) not in self.pieces:
-            self.pieces[value, dim] = self.cut(self.whole(value, origin), dim, self._count, origin)
+            pieces = [self._shortened(value, dim, share) for share in self._shares]
+            self.pieces[value, dim] = self._cut(self.whole(value, origin), dim, pieces, origin)
         return self.pieces[value, dim]
 
-    def by_stage_in(self, value: Value, stages: int) -> list[Value]:
+    def by_stage_in(self, value: Value) -> list[Value]:
         """Each stage's part of a stacked input, from which the input's pieces are cut."""
-        parts, chunks = [shortened(value, 0, stages) for _ in range(stages)], self._count // stages
-        self.define(
-            value, 0, [p for part in parts for p in self.cut(part, 0, chunks, Origin(), True)]
-        )
+        parts, pieces = [self._shortened(value, 0, self._longest) for _ in self._by_stage], []
+        for part, shares in zip(parts, self._by_stage, strict=True):
+            own = [self._shortened(value, 0, share) for share in shares]
+            pieces += self._cut(part, 0, own, Origin(), is_chunk=True)
+        self.define(value, 0, pieces)
         return parts
 
-    def by_stage_out(self, value: Value, stages: int) -> list[Value]:
+    def by_stage_out(self, value: Value) -> list[Value]:
         """Each stage's part of a stacked output."""
-        pieces, chunks = self.parts(value, 0, Origin()), self._count // stages
-        if chunks == 1:
-            return pieces
-        groups = (pieces[first : first + chunks] for first in range(0, self._count, chunks))
-        return [self.join(group, 0, shortened(value, 0, stages), Origin()) for group in groups]
+        pieces, parts = iter(self.parts(value, 0, Origin())), []
+        for shares in self._by_stage:
+            own = [next(pieces) for _ in shares]
+            for piece in own[: self._longest - sum(shares)]:  # Any layer will do as padding.
+                own += self._cut(piece, 0, [self._shortened(value, 0, 1)], Origin())
+            part = self._shortened(value, 0, self._longest)
+            parts.append(self.join(own, 0, part, Origin()) if own[1:] else own[0])
+        return parts
 
-    def _new_piece(self, value: Value) -> Value:
+    def _new_piece(self, share: int, value: Value) -> Value:
         dim = layers_dim(self._layout.of(value))
-        return value.like() if dim is None else shortened(value, dim, self._count)
+        return value.like() if dim is None else self._shortened(value, dim, share)
+
+    def _new_pieces(self, value: Value) -> list[Value]:
+        return [self._new_piece(share, value) for share in self._shares]
 
     def _on_pieces(self, op: Op, inputs: Sequence[Value], outputs: Sequence[Value]) -> Op:
         copy = resized(op, inputs, outputs)
         if op.name == "constraint":  # A piece may have fewer layers than the axes on them.
-            constraint = op.params["constraint"]
-            pairs = zip(inputs[0].shape, constraint.dims, strict=True)
-            uneven = [axes for n, axes in pairs if not divides(n, group_size(axes, self._sizes))]
-            copy.params = {"constraint": constraint.without(sum(uneven, ()))}
+            constraint = op.params["constraint"].where_even(inputs[0].shape, self._sizes)
+            copy.params = {"constraint": constraint}
         return copy
 
     def _barrier(self, op: Op, dims: Sequence[int | None]) -> None:
@@ -142,7 +182,7 @@ class _Unroller:
                 outputs.append(after)
             else:
                 inputs += self.parts(before, dim, op.origin)
-                self.define(after, dim, [self._new_piece(after) for _ in range(self._count)])
+                self.define(after, dim, self._new_pieces(after))
                 outputs += self.pieces[after, dim]
         self.ops.append(op.rewired(tuple(inputs), tuple(outputs)))
 
@@ -157,14 +197,15 @@ class _Unroller:
         if all(dim is None for dim in (*taken, *given)):
             self.ops.append(op)
             return
-        results = [[self._new_piece(value) for _ in range(self._count)] for value in op.outputs]
+        results = [self._new_pieces(value) for value in op.outputs]
         copies = [
             self._on_pieces(op, [p[i] for p in operands], [p[i] for p in results])
             for i in range(self._count)
         ]
         is_chained = seen.name == LAYER_STACK
-        for copy in () if is_chained else copies:
-            copy.regions = tuple(resized_graph(r, self._new_piece) for r in op.regions)
+        for copy, share in zip(() if is_chained else copies, self._shares, strict=False):
+            resize = functools.partial(self._new_piece, share)
+            copy.regions = tuple(resized_graph(region, resize) for region in op.regions)
         self.ops += self._chained(op, copies) if is_chained else copies
         for value, dim, pieces in zip(op.outputs, given, results, strict=True):
             if dim is not None:
@@ -186,9 +227,13 @@ class _Unroller:
 
     def _chained(self, scan: Op, copies: list[Op]) -> list[Op]:
         start, carried = scan.params["constants"], scan.params["carried"]
-        params = {**scan.params, "length": scan.params["length"] // self._count}
+        unit = scan.params["length"] // sum(self._shares)
+        in_order = list(zip(copies, self._shares, strict=True))[
+            :: -1 if scan.params["reverse"] else 1
+        ]
         carry, chain = scan.inputs[start : start + carried], []
-        for step, copy in enumerate(copies[:: -1 if scan.params["reverse"] else 1], 1):
+        for step, (copy, share) in enumerate(in_order, 1):
+            params = {**scan.params, "length": unit * share}
             inputs = (*copy.inputs[:start], *carry, *copy.inputs[start + carried :])
             carry = (scan if step == self._count else copy).outputs[:carried]
             piece = copy.rewired(
@@ -210,17 +255,17 @@ def cut_stack(
 ) -> Stacked:
     """Cuts the `stack` inputs, and all that goes with them, into `stages * chunks` pieces."""
     count, layers = stages * chunks, graph.inputs[stack[0]].shape[0]
-    if not divides(layers, count):
+    if layers < count:
         raise ShardingError(
-            f"{given.leaves[stack[0]].name} stacks {layers} layers, which do not divide into "
-            f"{stages} stages of {chunks} chunk(s) each. Change the axis's size or the number of "
-            "layers."
+            f"{given.leaves[stack[0]].name} stacks {layers} layers, too few for {stages} stages of "
+            f"{chunks} chunk(s) each: a stage would be empty. Use fewer stages or chunks."
         )
-    seen, layout = spread_layers(graph, given.carried, stack, count)
-    unroller = _Unroller(layout, sizes)
+    shares = [1] * count if divides(layers, count) else piece_lengths(layers, count)
+    seen, layout = spread_layers(graph, given.carried, stack, sum(shares))
+    unroller = _Unroller(layout, sizes, shares, stages)
     is_stacked = [layers_dim(layout.of(value)) == 0 for value in graph.inputs]
     inputs = [
-        unroller.by_stage_in(value, stages) if is_cut else [value]
+        unroller.by_stage_in(value) if is_cut else [value]
         for value, is_cut in zip(graph.inputs, is_stacked, strict=True)
     ]
     for seen_op, op in zip(seen, graph.ops, strict=True):
@@ -228,7 +273,7 @@ def cut_stack(
     outputs: list[list[Value]] = []
     for position, value in enumerate(graph.outputs):
         if position in given.carried and is_stacked[given.carried[position]]:
-            outputs.append(unroller.by_stage_out(value, stages))
+            outputs.append(unroller.by_stage_out(value))
         else:
             outputs.append([unroller.whole(value, Origin())])
     input_parts, output_parts = _numbered(inputs), _numbered(outputs)
@@ -238,7 +283,9 @@ def cut_stack(
     cut = Graph(
         tuple(itertools.chain(*inputs)), tuple(unroller.ops), tuple(itertools.chain(*outputs))
     )
-    return Stacked(without_dead_ops(cut), carried, input_parts, output_parts, chunks)
+    forms = {i: unroller.rows_of(value) for i, value in enumerate(graph.inputs) if is_stacked[i]}
+    rows = {index: form for index, form in forms.items() if form is not None}
+    return Stacked(without_dead_ops(cut), carried, input_parts, output_parts, chunks, rows)
 
 
 def _numbered(parts: Sequence[Sequence[Value]]) -> list[list[int]]:

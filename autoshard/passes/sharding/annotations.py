@@ -9,15 +9,7 @@ from autoshard.capture.primitives import rank_needed, to_constraint
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph, Value
 from autoshard.ir.leaves import Role, covered_leaves, near_matches
-from autoshard.ir.placement import (
-    Axes,
-    AxisSizes,
-    Constraint,
-    Placement,
-    divides,
-    group_size,
-    padded,
-)
+from autoshard.ir.placement import Axes, AxisSizes, Constraint, Placement
 from autoshard.passes.analysis.flow import Node
 from autoshard.passes.analysis.inputs import Inputs
 from autoshard.passes.analysis.weight_dims import WeightDims
@@ -57,6 +49,7 @@ class Annotations:
         kept: Where earlier plans keep inputs.
         experts: For each expert axis, the dimension that counts experts in their weights.
         sequences: The sequence's dimension in the batch's arrays, even where it does not divide.
+        uneven: The named weights whose first choice of dimension doesn't divide, with all choices.
         is_lenient: Whether a pattern may match nothing, as another step's may.
     """
 
@@ -68,6 +61,7 @@ class Annotations:
         self.kept: dict[int, Constraint] = {}
         self.experts: dict[str, dict[Value, int]] = {}
         self.sequences: dict[int, int] = {}
+        self.uneven: dict[int, tuple[list[int], Axes]] = {}
         self.is_lenient = False
 
     @functools.cached_property
@@ -83,15 +77,22 @@ class Annotations:
         return next((each for each in self.asked[index] if axis in each[1].axes), None)
 
     def on_nodes(self) -> dict[Node, Constraint]:
-        """The constraints on inputs, and those that stand inside the step."""
+        """The constraints on inputs and inside the step, less what is still to be padded."""
         nodes = self.lineage.flow.nodes
         given = {nodes[index]: each for index, each in (self.constraints | self.kept).items()}
-        return given | {node: node.constraint for node in nodes if node.constraint}
+        given |= {node: node.constraint for node in nodes if node.constraint}
+        return {
+            node: constraint.where_even((*node.outputs, *node.inputs)[0].shape, self.sizes)
+            for node, constraint in given.items()
+        }
 
     def add(self, index: int, constraint: Constraint, by: Annotator = Annotator.USER) -> None:
         """Constrains an input further, or raises if it cannot lie so."""
         name, shape = self.inputs.leaves[index].name, self.values[index].shape
-        new = constraint.checked(name, shape, self.sizes)
+        may_pad = by in (Annotator.BATCH, Annotator.STRATEGY) and index in self.inputs.batch
+        new = constraint.checked(
+            name, shape, self.sizes, may_pad or self._splits_rows(index, constraint)
+        )
         self.asked[index].append((by, new))
         if (old := self.constraints.get(index)) is not None:
             if (both := _combined(old, new)) is None:
@@ -100,8 +101,20 @@ class Annotations:
                     f"{Placement(old.dims)}, but {new.label} as {Placement(new.dims)}. Remove "
                     "one, or narrow its pattern."
                 )
-            new = both.checked(name, shape, self.sizes)
+            new = both.checked(name, shape, self.sizes, index in self.inputs.batch)
         self.constraints[index] = new
+
+    def _splits_rows(self, index: int, constraint: Constraint) -> bool:
+        """Whether all that it adds to the batch's own split divides."""
+        if index not in self.inputs.batch or index not in self.constraints:
+            return False
+        shape, own = self.values[index].shape, self.constraints[index].axes
+        added = constraint.without(own)
+        return (
+            len(added.dims) == len(shape)
+            and {*added.axes} <= {*self.sizes}
+            and added.fits(shape, self.sizes)
+        )
 
     def split(
         self, index: int, dim: int, axes: Axes, label: str, by: Annotator = Annotator.USER
@@ -110,17 +123,10 @@ class Annotations:
         self.add(index, Constraint.splitting(len(self.values[index].shape), dim, axes, label), by)
 
     def split_batch(self, axes: Axes) -> None:
-        devices = group_size(axes, self.sizes)
+        """A single row stays whole. Any other number is padded if need be."""
         for index, dim in self.inputs.batch.items():
-            name, rows = self.inputs.leaves[index].name, self.values[index].shape[dim]
-            if not divides(rows, devices):
-                raise ShardingError(
-                    f"The batch does not divide: dimension {dim} of {name} has {rows} rows, and "
-                    f"axis {' x '.join(map(repr, axes))} has {devices} devices. Pad it to "
-                    f"{padded(rows, devices)} rows and mask them in the loss, drop the remainder, "
-                    "or, if this is not the batch, pass batch=."
-                )
-            self.split(index, dim, axes, "the batch's split", Annotator.BATCH)
+            own = axes if self.values[index].shape[dim] != 1 else ()
+            self.split(index, dim, own, "the batch's split", Annotator.BATCH)
 
     def _has_only_metadata(self, index: int) -> bool:
         return bool(self.asked[index]) and self.asked[index][0][0] is Annotator.METADATA

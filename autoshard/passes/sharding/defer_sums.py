@@ -58,6 +58,9 @@ class _AxisSums:
         node, index = uses[0]
         if node.is_closed_to(self._axis) or not any(index in g for g in node.rule.linear):
             return None
+        is_exchange = node.op is not None and node.op.params.get("crosses")
+        if is_exchange and self._axis == TIME and not node.in_region:
+            return None  # It would send for each micro-batch.
         result, name = node.outputs[0], node.name
         joined = node.inputs if name in ("concatenate", "stack") else [value]
         grows = result.size > sum(part.size for part in joined)

@@ -11,8 +11,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autoshard.ir.graph import Value
+from autoshard.ir.operations import Intrinsic
 from autoshard.ir.origin import Phase
 from autoshard.ir.placement import AxisSizes, Constraint, divides
+from autoshard.ir.time_axis import TIME
 from autoshard.passes.analysis.flow import Flow, Node, NodeKind, constrained_dims
 from autoshard.passes.sharding.options import Options, find_options
 from autoshard.rules.manual import EDGES, LEAVE, edge_split
@@ -58,6 +60,9 @@ def initial_splits(flow: Flow, constraints: Constraints) -> Splits:
 def _first_open_factor(node: Node, axis: str) -> int:
     if node.is_closed_to(axis):
         return len(node.rule.sizes)
+    if axis == TIME and node.op and node.op.params.get("crosses"):
+        # Micro-batches have no neighbours to exchange with. A take's blocks are its first factor.
+        return int(any(dims[node.op.params["dim"]] for dims in node.rule.operands if dims))
     is_edge = node.name in EDGES
     return sum(map(bool, node.op.params["dims"])) if node.op and is_edge else 0
 
@@ -242,6 +247,8 @@ class AxisPropagation:
             self._regain_after_reshape(node, lost)
             return
         self._decide(node, None)
+        if node.name == Intrinsic.TAKE:
+            return  # If it gives rows, it says so itself.
         rank = max(len(value.shape) for value in node.inputs)
         for value in node.outputs:
             keeps_rows = len(value.shape) >= max(rank, 2)

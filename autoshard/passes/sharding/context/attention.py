@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from autoshard.ir.graph import Value
-from autoshard.ir.operations import CAST, RESHAPES
+from autoshard.ir.operations import CAST, RESHAPES, Intrinsic
 from autoshard.ir.placement import AxisSizes, divides, group_size
 from autoshard.passes.analysis.dimensions import Direction, Visit, walk
 from autoshard.passes.analysis.flow import Flow, Node, NodeKind
@@ -19,7 +19,7 @@ from autoshard.rules.rule import dim_of, major_factor
 
 Factors = Mapping[Node, tuple[int, ...]]
 
-_REARRANGES = RESHAPES | {CAST, "reduce_sum"}
+_REARRANGES = RESHAPES | {CAST, Intrinsic.TAKE, "reduce_sum"}
 """The sum is the transpose of repeating keys for their group of heads."""
 
 

@@ -49,7 +49,10 @@ def _sequence_dims(annotations: Annotations, dim: int, label: str) -> dict[int, 
 
 
 def annotate_sequences(annotations: Annotations, strategy: ContextParallel) -> None:
-    """Splits the sequence in each of the batch's arrays where it divides."""
+    """Splits the sequence in each of the batch's arrays where it divides.
+
+    The others are padded or sliced first, and `regularize` decides which.
+    """
     label = f"ContextParallel({strategy.axis!r})"
     annotations.sequences = _sequence_dims(annotations, strategy.dim, label)
     for index, dim in annotations.sequences.items():

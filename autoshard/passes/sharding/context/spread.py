@@ -10,10 +10,8 @@ import jax.numpy as jnp
 
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Value
-from autoshard.ir.origin import Phase
-from autoshard.ir.placement import Shape, divides, group_size, padded
+from autoshard.ir.placement import divides, group_size
 from autoshard.passes.analysis.flow import Node, NodeKind
-from autoshard.passes.analysis.lineage import is_product
 from autoshard.passes.compilation import Compilation
 from autoshard.passes.sharding.context.attention import guide_attention
 from autoshard.passes.sharding.propagate import later_order
@@ -26,16 +24,12 @@ class _ContextSpread(AxisPropagation):
 
     Attributes:
         scores: The products of two sequences, with their factors.
-        uneven: For each length that doesn't divide, the first product of that length.
     """
 
     def __init__(self, step: Compilation, splits: Splits, axis: str, guide: Guide) -> None:
         """Spreads `axis` from the batch's sequences, into `splits`."""
         super().__init__(step.flow, splits, step.constraints, axis, later_order(step), step.sizes)
-        self._shortened: dict[Shape, int] = {}
-        self._diverted: dict[Value, int] = {}  # Split otherwise, for the sequence's length.
         self.scores: dict[Node, tuple[int, ...]] = {}
-        self.uneven: dict[int, Node] = {}
         self.is_divisible = False
         nodes = step.flow.nodes
         weights = (nodes[index] for index in step.inputs.weights if nodes[index] in self._options)
@@ -49,14 +43,10 @@ class _ContextSpread(AxisPropagation):
 
     def _mark(self, value: Value, dim: int) -> None:
         self.split_dim[value] = dim
-        self._diverted.pop(value, None)
         self.is_divisible |= divides(value.shape[dim], self._devices)
 
     def _follow(self, node: Node, arriving: Arriving, candidates: Sequence[int]) -> None:
         name = node.op.name if node.op and node.kind is NodeKind.OP else None
-        if length := next((self._diverted[v] for v in node.inputs if v in self._diverted), None):
-            self._diverted |= dict.fromkeys(node.outputs, length)
-            self._note_uneven(node, length)
         if name is None or not self._follows_batch:
             super()._follow(node, arriving, candidates)
         elif not candidates and not (name == "reshape" and self._is_even(node, *arriving[0])):
@@ -66,12 +56,6 @@ class _ContextSpread(AxisPropagation):
             are_free = len(candidates) == 2 and node.rule.reductions.keys().isdisjoint(candidates)
             if name == "dot_general" and are_free:
                 self.scores[node] = tuple(candidates)
-            elif name == "pad" and node.outputs[0].shape in self._shortened:
-                self._mark(node.outputs[0], self._shortened[node.outputs[0].shape])
-
-    def _note_uneven(self, node: Node, length: int) -> None:
-        if is_product(node) and node.phase is not Phase.BACKWARD:
-            self.uneven.setdefault(length, node)
 
     def _is_even(self, node: Node, index: int, dim: int) -> bool:
         return divides(node.inputs[index].shape[dim], self._devices)
@@ -79,7 +63,7 @@ class _ContextSpread(AxisPropagation):
     def _work_across(self, node: Node, arriving: Arriving) -> None:
         """Decides a node that cannot keep the sequence split.
 
-        A shift, convolution or kernel needs whole sequences, and may split something else.
+        A kernel, a sort or a pooling needs whole sequences, and may split something else.
         """
         index, lost = max(arriving, key=lambda each: self._is_even(node, *each))
         operand, is_even = node.inputs[index], self._is_even(node, index, lost)
@@ -89,8 +73,6 @@ class _ContextSpread(AxisPropagation):
         factor = min(options, key=lambda f: self._traffic(node, f, arriving))
         if is_even or factor is not None:  # Else its users may yet want it split otherwise.
             self._decide(node, factor)
-        if not is_even:
-            self._note_uneven(node, operand.shape[lost])
         along = major_factor(node.rule.operands[index], lost)
         for value, dims in zip(node.outputs, node.rule.results, strict=True):
             keeps_place = along is None and len(value.shape) >= len(operand.shape)
@@ -99,17 +81,13 @@ class _ContextSpread(AxisPropagation):
                 continue
             if factor is None or divides(value.shape[dim], self._devices):
                 self._mark(value, dim)
-            else:
-                self._diverted[value] = value.shape[dim]
-                if is_even:
-                    self._shortened[operand.shape] = lost  # Its cotangent is padded back to this.
 
 
 def split_context(step: Compilation) -> None:
     """Spreads the context axes from the batch's sequences, and decides how attention is split.
 
     Input: `step.splits`, and `step.annotations.sequences`.
-    Output: `step.splits` with those axes, and notes on lengths that do not divide.
+    Output: `step.splits` with those axes.
     Example: with `x [-, cp, -]`, the scores `x @ x.mT` keep their queries split, as `[-, cp, -]`.
     """
     assert step.request.context is not None
@@ -123,17 +101,11 @@ def split_context(step: Compilation) -> None:
         sequences = step.annotations.sequences.items()
         length = max(step.graph.inputs[index].shape[dim] for index, dim in sequences)
         raise ShardingError(
-            f"{label} cannot split a sequence of length {length} over {devices} devices. Pad it "
-            f"to {padded(length, devices)} and mask the padding, or change the axis's size."
+            f"{label} cannot split a sequence of length {length} over {devices} devices, since the "
+            "step only takes short slices of it. Change the axis's size, or pass dim=."
         )
     guide = guide_attention(step.lineage, trial.scores, step.splits, step.sizes, devices)
     for axis in axes:
         spread = _ContextSpread(step, step.splits, axis, guide)
         if axis not in step.request.storage_axes:
             spread.spread_annotations()
-        step.placement_notes += [
-            f"{label} cannot split the sequence at {node.op.origin.source}: its length there, "
-            f"{length}, does not divide by {devices}"
-            for length, node in spread.uneven.items()
-            if node.op is not None
-        ]

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator
 
 from autoshard.ir.graph import Value
-from autoshard.ir.operations import CAST, RESHAPES
+from autoshard.ir.operations import CAST, RESHAPES, Intrinsic
 from autoshard.passes.analysis.dimensions import walk
 from autoshard.passes.analysis.flow import Flow, Node, NodeKind
 from autoshard.passes.compilation import Compilation
 from autoshard.passes.sharding.experts.guide import work_on_weights
 
-_CUTS = frozenset({"slice", "dynamic_slice", "unstack", "squeeze"})
+_CUTS = frozenset({"slice", "dynamic_slice", "unstack", "squeeze", Intrinsic.TAKE, Intrinsic.TURN})
 
 
 def per_example_nodes(step: Compilation) -> set[Node]:

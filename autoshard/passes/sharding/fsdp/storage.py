@@ -60,28 +60,30 @@ class _StateSharder:
         node = self._flow.nodes[index]
         (factor,), split = node.rule.results[0][dim], list(self._splits[node])
         wanted = {*split[factor], *self._missing_axes(index)}
-        split[factor] = tuple(axis for axis in self._axes if axis in wanted)
+        others = [axis for axis in split[factor] if axis not in self._axes]
+        split[factor] = (*others, *(axis for axis in self._axes if axis in wanted))
         self._splits[node] = tuple(split)
 
     def _choose_dim(self, index: int, path: Collection[Node]) -> int | None:
         """The first free dimension that divides, since leading ones gather without a copy.
 
         One that an annotation split over some of FSDP's axes comes first: one gather then serves.
+        One that other axes split comes last, and takes FSDP's as its minor axes.
         """
         if not (own := self._missing_axes(index)):
             return None
         value, taken = self._value(index), self._placement(index).dims
         parts, usable = group_size(own, self._sizes), surviving_dims(self._flow, value, path)
         begun = [d for d, axes in enumerate(taken) if axes and {*axes} <= {*self._axes_for(index)}]
-        for dim in (*begun, *(d for d in usable if not taken[d])):
+        shared = [d for d in usable if taken[d] and set(taken[d]).isdisjoint(self._data_axes)]
+        for dim in (*begun, *(d for d in usable if not taken[d]), *shared):
             length = value.shape[dim] // group_size(taken[dim], self._sizes)
             if divides(length, parts) and value.size:
                 return dim
         if value.shape:
+            cause = f"no dimension of {value.shape} that it could take divides by {parts} more"
             cause = (
-                "other axes split every dimension that it could take"
-                if all(taken[d] for d in usable) and any(taken)
-                else f"no free dimension of {value.shape} divides by {parts}"
+                cause if any(taken) else f"no free dimension of {value.shape} divides by {parts}"
             )
             name, axes = self._leaves[index].name, "*".join(own)
             self._sharding.left_whole[index] = cause
@@ -96,6 +98,7 @@ class _StateSharder:
             if n.kind is NodeKind.INPUT or not (n.inputs and n.outputs)
         }
         order = axis_order(self._constraints, self._data_axes, self._sizes)
+        order.sort(key=lambda axis: axis in (*self._data_axes, *self._axes))
         for axis in self._axes:
             spread = AxisPropagation(self._flow, self._splits, on_inputs, axis, order, self._sizes)
             spread.spread_storage(whole)

@@ -35,5 +35,8 @@ def annotate_layers(annotations: Annotations, pattern: str, style: str, axes: Ax
         )
     devices = group_size(axes, annotations.sizes)
     for index, candidates in dims.items():
-        dividing = (dim for dim in candidates if divides(weights[index].shape[dim], devices))
-        annotations.split(index, next(dividing, candidates[0]), axes, label)
+        dividing = [dim for dim in candidates if divides(weights[index].shape[dim], devices)]
+        if dividing[:1] != candidates[:1] and not annotations.inputs.is_regular:
+            annotations.uneven[index] = candidates, axes
+        elif dividing and index not in annotations.inputs.split_inside:
+            annotations.split(index, dividing[0], axes, label)

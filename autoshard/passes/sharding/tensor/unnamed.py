@@ -48,9 +48,11 @@ def _choose(step: Compilation, axes: Axes, label: str) -> None:
         uses = list(filter(step.lineage.meets_data, visits))
         if dims := _open_dims(value.shape, given.get(index), axes, sizes):
             weights[index] = LargeWeight(name, value, _staying_split(dims, uses), visits, uses)
-        elif not _open_dims(value.shape, None, axes, sizes):
+        elif index not in step.inputs.split_inside and not _open_dims(
+            value.shape, None, axes, sizes
+        ):
             indivisible.append(f"no dimension of {name}, {value.shape}, divides by {devices}")
-    if indivisible and not weights:
+    if indivisible and not (weights or step.inputs.split_inside):
         raise ShardingError(
             f"{label} can split no weight: {indivisible[0]}. Give the axis a size that divides "
             "the model's widths."
@@ -58,7 +60,7 @@ def _choose(step: Compilation, axes: Axes, label: str) -> None:
     step.placement_notes += [f"{label} leaves a weight whole: {cause}" for cause in indivisible]
     chosen, guide = Chooser(step, [*weights.values()], axes).run() if weights else ([], Guide())
     step.guides |= dict.fromkeys(axes, guide)
-    if not weights:
+    if not (weights or step.inputs.split_inside):
         step.placement_notes.append(f"{label} finds no weight matrix that it may split")
     for index, dim in zip(weights, chosen, strict=True):
         if index not in annotations.kept:

@@ -1,0 +1,73 @@
+"""Finds the padding that a node would sum over, and what must stand there instead."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from autoshard.ir.flops import ATTENTION
+from autoshard.ir.forms import Form, Forms
+from autoshard.passes.analysis.flow import Node
+from autoshard.rules.gather_scatter import SCATTERS
+
+_EXTREMES = {"argmax": "max", "argmin": "min"}
+
+
+class Mask(NamedTuple):
+    """Puts the identity of `reduction` into one dimension of an operand.
+
+    Attributes:
+        drops_copies: Whether it also replaces an element's further copies.
+    """
+
+    dim: int
+    reduction: str
+    drops_copies: bool = False
+
+
+def identity_of(reduction: str, dtype: Any) -> np.ndarray:
+    """The element that changes nothing in a "sum", "product", "max" or "min"."""
+    if reduction in ("sum", "product"):
+        return np.asarray(reduction == "product").astype(dtype)
+    if dtype == np.bool_:
+        return np.asarray(reduction == "min")
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.asarray(
+            jnp.iinfo(dtype).max if reduction == "min" else jnp.iinfo(dtype).min, dtype
+        )
+    most = np.asarray(np.inf).astype(dtype)
+    most = most if np.isinf(most) else np.asarray(jnp.finfo(dtype).max, dtype)
+    return most if reduction == "min" else -most
+
+
+def _mixed_operands(node: Node) -> Sequence[int]:
+    if node.name == "gather":
+        return ()  # It reads only what the indices name.
+    if node.name in SCATTERS:
+        return (2,)
+    if node.name in ATTENTION:
+        return [i for i, v in enumerate(node.inputs) if jnp.issubdtype(v.dtype, jnp.floating)]
+    return range(len(node.inputs))
+
+
+def shared_factor(factors: Sequence[Form | None]) -> int | None:
+    """The factor, if any, that the copies of another one share out."""
+    return next((i for i, form in enumerate(factors) if form and form.rows > 1), None)
+
+
+def masks_for(
+    node: Node, factors: Sequence[Form | None], operands: Sequence[Forms]
+) -> Iterator[tuple[int, Mask]]:
+    """Each operand and its masks, of a node whose factors and operands have these forms."""
+    rule = node.rule
+    for factor, reduction in rule.reductions.items():
+        is_kept = all(any(factor in own for own in dims) for dims in rule.results)
+        if (form := factors[factor]) is None or is_kept:
+            continue
+        # Copies that share out another factor each do work of their own.
+        drops_copies = shared_factor(factors) is None and form.has_copies
+        for operand in _mixed_operands(node) if form.has_padding or drops_copies else ():
+            for dim, own in enumerate(rule.operands[operand]):
+                if factor in own and operands[operand][dim] is not None:
+                    yield operand, Mask(dim, _EXTREMES.get(node.name, reduction), drops_copies)
