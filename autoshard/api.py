@@ -208,6 +208,7 @@ class ParallelStep:
             self._stage_of,
             self._inherited() + for_reuse(own, settings.mesh.shape, is_placed=True),
             spans_processes=process_count(settings.mesh) > 1,
+            split_inside=(settings.like or self)._storage.split_inside,
         )
 
     def _build(self, arguments: Arguments) -> Executable:

@@ -51,6 +51,7 @@ class Request:
         batch: Names, positions or paths of the batch, if the user gave any.
         stored: Where an earlier plan keeps an input. It stays there unless it is annotated.
         stage_of: The stage that an earlier plan keeps an input on.
+        split_inside: The dimension of an input that an earlier plan pads, and the axes on it.
         inherited: The strategies of the step named by `like=`, for the inputs that they match.
         outputs: Where the results must lie, for a graph that builds state.
     """
@@ -63,6 +64,7 @@ class Request:
     inherited: Sequence[Strategy] = ()
     spans_processes: bool = False
     outputs: Sequence[Placement] = ()
+    split_inside: Callable[[Leaf, Shape], tuple[int, Axes] | None] = lambda leaf, shape: None
 
     def all_of(self, kind: type[S]) -> list[S]:
         """The strategies of one kind, the step's own before the inherited."""

@@ -102,6 +102,11 @@ class Explainer:
 
     def _stage(self, each: Input) -> Reason:
         pipeline = f"Pipeline({axes_argument(self._evidence.stage_axes)})"
+        if len(each.stages) > 1 and not each.placement.dims[0]:
+            return Reason(
+                f"The stages of {pipeline} don't divide its {each.shape[0]} layers, so each "
+                "step moves them to their stages and back."
+            )
         if len(each.stages) > 1:
             return Reason(f"Dimension 0 stacks layers, and {pipeline} gives each stage its own.")
         why = "runs its update" if each.leaf.role is Role.OPTIMIZER else "uses it"

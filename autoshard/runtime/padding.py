@@ -35,7 +35,7 @@ def without_uneven_axes(sharding: NamedSharding, given: Shape, held: Shape) -> N
     """How an array can lie before it is padded from the shape `given` to `held`."""
     entries = zip(sharding.spec, given, held, strict=False)
     spec = [axes if length == size else None for axes, length, size in entries]
-    return sharding.update(spec=jax.P(*spec) if any(spec) else jax.P())
+    return NamedSharding(sharding.mesh, jax.P(*spec) if any(spec) else jax.P())
 
 
 @functools.lru_cache(maxsize=256)

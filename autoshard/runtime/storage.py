@@ -1,7 +1,7 @@
 """Remembers where a step keeps its state, for its other signatures and for `like=`."""
 
 from autoshard.ir.leaves import Leaf, Role
-from autoshard.ir.placement import Placement, Shape
+from autoshard.ir.placement import Axes, Placement, Shape
 from autoshard.passes.pipeline.staged import Staged
 from autoshard.runtime.executable import Executable
 
@@ -12,6 +12,7 @@ class Storage:
     def __init__(self) -> None:
         self._by_name: dict[tuple[str, Shape], Placement] = {}
         self._by_path: dict[tuple[str, Shape], Placement] = {}
+        self._padded: dict[tuple[str, Shape], tuple[int, Axes]] = {}
         self._stages: dict[str, int] = {}
         self.staged: Staged | None = None
 
@@ -27,6 +28,8 @@ class Storage:
             leaf, shape = leaves[index], compilation.graph.inputs[index].shape
             if leaf.role is not Role.CLOSURE:
                 self._by_name.setdefault((leaf.name, shape), placements[index])
+                if padded := compilation.inputs.split_inside.get(index):
+                    self._padded.setdefault((leaf.model_path or leaf.name, shape), padded)
                 if staged:
                     self._stages.setdefault(leaf.name, staged.input_stages[index])
                 if leaf.model_path:
@@ -34,6 +37,10 @@ class Storage:
 
     def stage_of(self, leaf: Leaf) -> int | None:
         return self._stages.get(leaf.name)
+
+    def split_inside(self, leaf: Leaf, shape: Shape) -> tuple[int, Axes] | None:
+        """The dimension that the leaf is padded and split on inside the step, with its axes."""
+        return self._padded.get((leaf.model_path or leaf.name, shape))
 
     def by_name(self, leaf: Leaf, shape: Shape) -> Placement | None:
         return self._by_name.get((leaf.name, shape))

@@ -118,7 +118,7 @@ def pipelines_equal_one_device(order):
     assert_same(unstaged(state[0], batch["tokens"]), weights_in_one(expected[0], batch["tokens"]))
 
 
-def stacked_layers_cross_processes():
+def stacked_layers_cross_processes(layers=4, rows=16):
     def loss_fn(weights, batch):
         x, means = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), x.mean()), batch, weights)
         return (x**2).mean(), means
@@ -127,9 +127,9 @@ def stacked_layers_cross_processes():
         (loss, means), grads = jax.value_and_grad(loss_fn, has_aux=True)(weights, batch)
         return weights - rate * grads, rate * 0.5, loss, means
 
-    mesh, batch = ash.make_mesh({"pp": 2, "dp": 4}), normal(16, 8)
+    mesh, batch = ash.make_mesh({"pp": 2, "dp": 4}), normal(rows, 8)
     step = ash.parallelize(mesh, ash.Pipeline("pp", microbatches=2), DP, donate_argnums=0)(descend)
-    ours = theirs = (jnp.asarray(normal(4, 8, 8)) / 3, 1.0)
+    ours = theirs = (jnp.asarray(normal(layers, 8, 8)) / 3, 1.0)
     for _ in range(2):
         ours, theirs = step(*ours[:2], batch), jax.jit(descend)(*theirs[:2], batch)
         assert_shards_equal(ours[0], theirs[0])

@@ -19,6 +19,7 @@ def test_local_batches_and_mismatches():
         ["rows_arrive_once_and_in_order"],
         ["shapes_are_padded_to_few_buckets"],
         ["any_number_of_rows_is_exact"],
+        ["stacked_layers_cross_processes", 3, 13],
         ["mismatches_raise_everywhere"],
     )
 

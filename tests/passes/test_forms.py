@@ -466,3 +466,27 @@ def test_padded_rows_pass_through_a_shard_map_over_another_axis():
     parallel = ash.parallelize(mesh, DP, ash.Microbatch(2))(steps[0])
     assert_same(parallel(*args), steps[1](*args))
     assert takes_one_pass(parallel.plan(*args))
+
+
+def test_a_step_that_reads_the_same_weights_splits_them_alike():
+    mesh, weights = ash.make_mesh({"tp": 4}), {"table": shaped(101, 16), "bias": shaped(101)}
+    training = ash.parallelize(mesh, ash.TensorParallel("tp", vocab="table"))(sgd(language_model))
+    batch = shaped(8, 65, dtype="int32")
+    sent = training.plan(weights, batch).sent_bytes
+    assert (
+        ash.parallelize(mesh, like=training)(language_model).plan(weights, batch).sent_bytes < sent
+    )
+
+
+def test_auto_pads_rather_than_leave_devices_idle():
+    mesh = ash.make_mesh({"all": 8}, ash.virtual_devices("h100", 8))
+    step = sgd(lambda weights, batch: two_layers(weights, batch).mean())
+    args = {name: shaped(512, 512) for name in "ab"}, shaped(61, 4099, 512)
+    notes = ash.parallelize(mesh, ash.Auto())(step).plan(*args).notes
+    assert any(note.startswith("The step pads the") and "of batch" in note for note in notes)
+
+
+def test_local_statistics_need_equal_micro_batches():
+    strategies = [DP, ash.Microbatch(2, coupling="local")]
+    with pytest.raises(ash.ShardingError, match=r"equal size.*Give the batch 8 rows"):
+        plan_on({"dp": 2}, strategies, lambda batch: batch - batch.mean(), normal(7, 2))

@@ -13,7 +13,7 @@ from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.leaves import Leaf, Role
 from autoshard.ir.loops import scanned_operands
 from autoshard.ir.origin import Phase
-from autoshard.ir.placement import Shape
+from autoshard.ir.placement import Axes, Shape
 from autoshard.passes.analysis.flow import NodeKind, build_flow
 from autoshard.passes.analysis.lineage import (
     Lineage,
@@ -39,7 +39,8 @@ class Inputs:
         buffers: The other float arrays outside the optimizer's state, like statistics and caches.
         is_regular: Whether `regularize` is done with the graph. It fills in the rest.
         given_shapes: The shapes that the caller gives, of the inputs that are padded on the way in.
-        split_inside: The weights that are split only once the step has padded them.
+        split_inside: The weights that are split only once the step has padded them, each with that
+            dimension and its axes.
         padding: What is held longer than it is.
     """
 
@@ -51,7 +52,7 @@ class Inputs:
     buffers: Sequence[int] = ()
     is_regular: bool = False
     given_shapes: Mapping[int, Shape] = field(default_factory=dict)
-    split_inside: Collection[int] = ()
+    split_inside: Mapping[int, tuple[int, Axes]] = field(default_factory=dict)
     padding: Sequence[Padding] = ()
 
     @property

@@ -57,12 +57,13 @@ class _Regularizer:
     def _inputs_under(self, holding: Holding) -> Inputs:
         inputs, values = self._step.inputs, self._step.graph.inputs
         given = {i: values[i].shape for i in inputs.batch if any(holding.made_in(values[i]))}
-        split_inside = frozenset(
-            index
-            for index, value in enumerate(values)
-            for dim, length in enumerate(value.shape)
-            if index not in inputs.batch and not divides(length, holding.blocks(value, dim))
-        )
+        split_inside = {
+            index: (dim, axes)
+            for index in inputs.model
+            for dim, length in enumerate(values[index].shape)
+            if (axes := holding.feature_axes(values[index], dim))
+            if not divides(length, holding.blocks(values[index], dim))
+        }
         # No result has the shape of a padded input, so none can take its place.
         carried = {position: i for position, i in inputs.carried.items() if i not in given}
         return dataclasses.replace(

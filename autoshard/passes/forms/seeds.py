@@ -78,7 +78,7 @@ def annotated_features(
     request, annotations = step.request, step.annotations
     others = {*request.data_axes, *request.storage_axes}
     found, uneven = defaultdict(list), set()
-    for index, constraint in annotations.constraints.items():
+    for index, constraint in (annotations.constraints | annotations.kept).items():
         for dim, held in enumerate(constraint.dims):
             axes = tuple(axis for axis in held if axis not in others)
             if axes and index not in step.inputs.batch:

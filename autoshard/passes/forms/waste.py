@@ -56,6 +56,9 @@ def find_padding(step: Compilation, holding: Holding) -> tuple[Padding, ...]:
             source=(first.op.origin if first and first.op else step.definition).source,
             wasted_flops=0.0,
         )
+        is_merged = holding.forms.claims.made_of[dimension]
+        if is_merged and not (padding.leaf or shares.get(dimension)):
+            continue  # Its parts tell of it.
         key = padding.kind, form.length, form.size, padding.axes
         padding = found.get(key, padding)
         found[key] = padding._replace(wasted_flops=padding.wasted_flops + shares.get(dimension, 0))

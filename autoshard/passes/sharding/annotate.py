@@ -24,6 +24,9 @@ def _keep_stored(annotations: Annotations, request: Request) -> None:
             continue
         if index not in given or _still_fits(given[index], stored, request):
             annotations.kept[index] = Constraint.exactly(stored)
+            padded = request.split_inside(leaf, annotations.values[index].shape)
+            if padded and not annotations.inputs.is_regular:
+                annotations.uneven.setdefault(index, ([padded[0]], padded[1]))
 
 
 def annotate(step: Compilation) -> None:
