@@ -169,6 +169,16 @@ TILED = {
     "root of a tile": lambda head, *tiles: lax.map(
         lambda t: jnp.sqrt(_entropies(t[0], head, t[1]).sum()), tiles
     ).sum(),
+    "pairs": functools.partial(_scanned, lambda x, head, labels: jnp.exp(x @ head @ x.T / 8)),
+    "table of places": functools.partial(
+        _scanned, lambda x, head, labels: jnp.tanh(x + jnp.tile(head, (4, 1))[jnp.arange(len(x))])
+    ),
+    "column by place": functools.partial(
+        _scanned, lambda x, head, labels: (x @ head)[jnp.arange(24), jnp.arange(24) * 5 % 8]
+    ),
+    "two loops": lambda head, hidden, labels: (
+        lax.map(jnp.sin, lax.map(lambda x: (x @ head).T, hidden)) * labels[:, None]
+    ).sum(),
     "saved rows": lambda head, *tiles: lax.map(lambda t: _picked(t[0], head, t[1]), tiles).sum(),
     "by place": functools.partial(
         _scanned, lambda *args: _entropies(*args) * jnp.cos(jnp.arange(len(args[0])))
@@ -211,7 +221,11 @@ def test_a_loss_in_tiles_couples_no_rows(name, rows, tiles):
 
 
 @pytest.mark.parametrize(
-    "name", ["root of a tile", "by place", "by tile", "saved rows", slow("decaying")]
+    "name",
+    [
+        *("root of a tile", "pairs", "column by place", "two loops"),
+        *map(slow, ("by place", "by tile", "saved rows", "decaying", "table of places")),
+    ],
 )
 def test_tokens_keep_their_tile_where_it_matters(name):
     check_tiled(name, 8, 4, [DP])
@@ -490,3 +504,22 @@ def test_local_statistics_need_equal_micro_batches():
     strategies = [DP, ash.Microbatch(2, coupling="local")]
     with pytest.raises(ash.ShardingError, match=r"equal size.*Give the batch 8 rows"):
         plan_on({"dp": 2}, strategies, lambda batch: batch - batch.mean(), normal(7, 2))
+
+
+def test_an_index_that_only_padding_makes_as_long_as_the_rows_is_still_a_lookup():
+    def stretched(batch):
+        return jnp.tanh(batch)[jnp.arange(16) // 2]
+
+    check_on({"dp": 4}, [DP], stretched, normal(5, 4))
+
+
+def test_query_heads_that_meet_each_other_are_not_shared_out():
+    def loss(weights, batch):
+        q, k, v = ((batch @ weights[name]).reshape(2, 32, -1, 4) for name in "qkv")
+        mixed = _by_einsum(q, k, v)
+        pairs = jnp.einsum("btkgd,btkhd->btkgh", mixed, mixed)
+        return (mixed.reshape(2, 32, -1) @ weights["out"]).std() + (pairs**2).mean()
+
+    weights = matrices(q=(8, 32), k=(8, 8), v=(8, 8), out=(32, 8))
+    strategy = ash.TensorParallel("tp", column=["q", "k", "v"], row="out")
+    check_on({"tp": 4}, [strategy], loss, weights, normal(2, 32, 8))

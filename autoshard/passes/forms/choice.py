@@ -23,6 +23,7 @@ class ChosenForms:
     def __init__(self, claims: Claims, plain: Collection[Dimension] = ()) -> None:
         self.claims, self._plain = claims, plain
         self.of, self._product = functools.cache(self._choose), functools.cache(product_form)
+        self.major_of: dict[Dimension, Dimension] = {}  # For a factor that copies share out.
         self._shared: dict[Dimension, Form] = {}
         for dimension in claims.on:
             self._share(dimension)
@@ -44,7 +45,11 @@ class ChosenForms:
             for group in sharable(claims.dimensions, major)
             if group not in claims.on and padded(group.length, copies) / group.length < waste
         ]
-        if groups and shares_all_work(claims.dimensions, major, groups):
+        # A node that pairs two such factors would see only each copy's own pairs.
+        nodes = [node for group in (*groups, *self.major_of) for node, _ in group.factors]
+        is_apart = bool(groups) and len(set(nodes)) == len(nodes)
+        if is_apart and shares_all_work(claims.dimensions, major, groups):
+            self.major_of |= dict.fromkeys(groups, major)
             self._shared[major] = Form.of(major.length, np.arange(major.length).repeat(copies))
             for group in groups:
                 form = Form.in_order(group.length, padded(group.length, copies))

@@ -18,11 +18,6 @@ from autoshard.passes.forms.masks import Mask, identity_of
 from autoshard.passes.forms.writer import Source, Writer
 
 
-def copies_dim(forms: Forms) -> int | None:
-    """The dimension that holds its elements several times, if one does."""
-    return next((dim for dim, form in enumerate(forms) if form and form.has_copies), None)
-
-
 def _select(is_kept: np.ndarray, dims: tuple[int, int], identity: np.ndarray, x: Any) -> Any:
     mask = lax.broadcast_in_dim(is_kept if dims[0] < dims[1] else is_kept.T, x.shape, sorted(dims))
     return jnp.where(mask, x, identity)
@@ -114,11 +109,9 @@ class Converter(Writer):
         if (key := (new, form, mask)) not in self._written:
             identity = identity_of(mask.reduction, new.dtype)
             is_kept = form.first_copies() if mask.drops_copies else form.elements.array >= 0
-            if form.rows == 1:
+            if (major := mask.copies_dim) is None:
                 self._written[key] = self.mask(new, mask.dim, is_kept, identity)
             else:
-                major = copies_dim(forms)
-                assert major is not None
                 rows = np.tile(is_kept.reshape(form.rows, -1), (new.shape[major] // form.rows, 1))
                 select = functools.partial(_select, rows, (major, mask.dim), identity)
                 self._written[key] = self.call(select, new)[0]

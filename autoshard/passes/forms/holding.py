@@ -14,7 +14,7 @@ from autoshard.passes.forms.blockwise import blocked_sides
 from autoshard.passes.forms.choice import ChosenForms
 from autoshard.passes.forms.claims import Role
 from autoshard.passes.forms.dimensions import JOINS, Dimension, Side
-from autoshard.passes.forms.masks import Mask, masks_for
+from autoshard.passes.forms.masks import Mask, Sharing, masks_for
 from autoshard.passes.forms.positions import INDEXING, looked_up_factors
 from autoshard.passes.forms.storage import state_nodes
 
@@ -76,7 +76,7 @@ class Holding:
             held = self.at(node)
             self.needed.update(zip(node.uses, held, strict=False))
             self._made.update(zip(node.outputs, held[len(node.inputs) :], strict=True))
-            for operand, mask in masks_for(node, self.factor_forms(node), held):
+            for operand, mask in masks_for(node, self.factor_forms(node), held, self.sharing(node)):
                 self.masks[node.uses[operand]].append(mask)
 
     def made_in(self, value: Value) -> Forms:
@@ -93,8 +93,7 @@ class Holding:
             use = node.uses[index]
             for mask in self.masks.get(use, ()):
                 form = made[mask.dim]
-                is_plain_zero = mask == Mask(mask.dim, "sum") and form and form.rows == 1
-                if is_plain_zero and form == self.needed[use][mask.dim]:
+                if mask == Mask(mask.dim, "sum") and form == self.needed[use][mask.dim]:
                     found.add(mask.dim)
         return sorted(found)
 
@@ -157,6 +156,15 @@ class Holding:
             form = self._form_at(node, self.dimensions.of_factors.get((node, factor)))
             forms.append(form if form and _takes_form(node, factor, form) else None)
         return forms
+
+    def sharing(self, node: Node) -> Sharing | None:
+        if not self.forms.major_of:
+            return None
+        factors = [self.dimensions.of_factors.get((node, f)) for f in range(len(node.rule.sizes))]
+        for shared, dimension in enumerate(factors):
+            if dimension and (major := self.forms.major_of.get(dimension)) and major in factors:
+                return Sharing(factors.index(major), shared)
+        return None
 
     def _of_input(self, node: Node) -> list[Forms]:
         (value,) = node.outputs

@@ -10,8 +10,16 @@ from autoshard.ir.flops import ATTENTION
 from autoshard.ir.forms import Form, Forms
 from autoshard.passes.analysis.flow import Node
 from autoshard.rules.gather_scatter import SCATTERS
+from autoshard.rules.rule import dim_of
 
 _EXTREMES = {"argmax": "max", "argmin": "min"}
+
+
+class Sharing(NamedTuple):
+    """Two factors of a node: one whose elements are repeated, and one that its copies share out."""
+
+    major: int
+    shared: int
 
 
 class Mask(NamedTuple):
@@ -19,11 +27,13 @@ class Mask(NamedTuple):
 
     Attributes:
         drops_copies: Whether it also replaces an element's further copies.
+        copies_dim: If copies share the dimension out, where they lie.
     """
 
     dim: int
     reduction: str
     drops_copies: bool = False
+    copies_dim: int | None = None
 
 
 def identity_of(reduction: str, dtype: Any) -> np.ndarray:
@@ -51,23 +61,21 @@ def _mixed_operands(node: Node) -> Sequence[int]:
     return range(len(node.inputs))
 
 
-def shared_factor(factors: Sequence[Form | None]) -> int | None:
-    """The factor, if any, that the copies of another one share out."""
-    return next((i for i, form in enumerate(factors) if form and form.rows > 1), None)
-
-
 def masks_for(
-    node: Node, factors: Sequence[Form | None], operands: Sequence[Forms]
+    node: Node, factors: Sequence[Form | None], operands: Sequence[Forms], sharing: Sharing | None
 ) -> Iterator[tuple[int, Mask]]:
     """Each operand and its masks, of a node whose factors and operands have these forms."""
-    rule = node.rule
+    rule, major = node.rule, sharing.major if sharing else None
     for factor, reduction in rule.reductions.items():
         is_kept = all(any(factor in own for own in dims) for dims in rule.results)
         if (form := factors[factor]) is None or is_kept:
             continue
         # Copies that share out another factor each do work of their own.
-        drops_copies = shared_factor(factors) is None and form.has_copies
+        drops_copies = form.has_copies and factor != major
+        reduction = _EXTREMES.get(node.name, reduction)
         for operand in _mixed_operands(node) if form.has_padding or drops_copies else ():
-            for dim, own in enumerate(rule.operands[operand]):
-                if factor in own and operands[operand][dim] is not None:
-                    yield operand, Mask(dim, _EXTREMES.get(node.name, reduction), drops_copies)
+            dims = rule.operands[operand]
+            for dim, own in enumerate(dims):
+                if factor in own and (held := operands[operand][dim]) is not None:
+                    copies_dim = dim_of(dims, major) if held.rows > 1 else None
+                    yield operand, Mask(dim, reduction, drops_copies, copies_dim)

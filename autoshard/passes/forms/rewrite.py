@@ -13,14 +13,15 @@ from autoshard.ir.resizing import resized
 from autoshard.ir.rewriting import without_dead_ops
 from autoshard.passes.analysis.flow import Node
 from autoshard.passes.forms import blockwise, positions
-from autoshard.passes.forms.converter import Converter, copies_dim
+from autoshard.passes.forms.converter import Converter
 from autoshard.passes.forms.dimensions import JOINS
 from autoshard.passes.forms.holding import Holding
 from autoshard.passes.forms.joins import JoinWriter
-from autoshard.passes.forms.masks import Mask, shared_factor
+from autoshard.passes.forms.masks import Mask
 from autoshard.passes.forms.reshapes import reordering_reshape
 from autoshard.passes.forms.writer import Source
 from autoshard.rules.gather_scatter import read_indexing
+from autoshard.rules.rule import dim_of
 
 _COMBINE = {"sum": lax.add, "max": lax.max, "min": lax.min}
 
@@ -115,15 +116,15 @@ class _Rewriter:
 
     def _summed_over_copies(self, node: Node, results: Sequence[Value]) -> Sequence[Value]:
         """Finishes a reduction over a shared factor, of which each copy has made only its part."""
-        factors = self._holding.factor_forms(node)
-        shared = shared_factor(factors)
-        if shared is None or shared not in node.rule.reductions:
+        sharing = self._holding.sharing(node)
+        if sharing is None or sharing.shared not in node.rule.reductions:
             return results
-        form, combine, finished = factors[shared], _COMBINE[node.rule.reductions[shared]], []
+        form = self._holding.factor_forms(node)[sharing.shared]
         assert form is not None
+        combine, finished = _COMBINE[node.rule.reductions[sharing.shared]], []
         for old, new, dims in zip(node.outputs, results, node.rule.results, strict=True):
-            dim = copies_dim(self._holding.made_in(old))
-            if dim is not None and not any(shared in own for own in dims):
+            dim = dim_of(dims, sharing.major)
+            if dim is not None and not any(sharing.shared in own for own in dims):
                 new = self._out.across_copies(old, new, dim, form.rows, combine)
             finished.append(new)
         return finished

@@ -7,12 +7,21 @@ import jax.numpy as jnp
 
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.passes.sharding.index_facts import Fact, Number, OfRows, Special, infer, own_rows_of
+from autoshard.rules.gather_scatter import SCATTERS, read_indexing
 
 
 def _known(facts: dict[Value, Fact | None], value: Value) -> Fact | None:
     if value.literal is not None and jnp.issubdtype(value.dtype, jnp.integer):
         return Number(int(value.literal))
     return facts.get(value)
+
+
+def _marked(op: Op, fact: Fact) -> Op:
+    """Keeps only what fits the operand's rows. Else a later change of shapes could make it fit."""
+    claimed = own_rows_of(op, fact)
+    fitting = read_indexing(op.marked(own_rows=claimed)).own_rows
+    kept = tuple(own if number in fitting else None for number, own in enumerate(claimed))
+    return op.marked(own_rows=kept) if fitting else op
 
 
 def _track_regions(op: Op, facts: dict[Value, Fact | None]) -> Op:
@@ -45,9 +54,9 @@ def _track(graph: Graph, facts: dict[Value, Fact | None]) -> Graph:
             op = _track_regions(op, facts)
         elif op.name == "optimization_barrier":
             facts.update(zip(op.outputs, known, strict=True))
-        elif op.name == "gather" or op.name.startswith("scatter"):
+        elif op.name in ("gather", *SCATTERS):
             if known[1] and not isinstance(known[1], Number):
-                op = op.marked(own_rows=own_rows_of(op, known[1]))
+                op = _marked(op, known[1])
         elif op.outputs and (any(known) or not known) and (fact := infer(op, known)):
             facts[op.outputs[0]] = fact
         ops.append(op)
