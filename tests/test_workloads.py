@@ -89,13 +89,13 @@ def check_fsdp(name, layout):
     assert {"reduce-scatter", "all-gather"} <= {collective.kind for collective in plan.collectives}
 
 
-# Each workload and each layout comes up in the quick tests, and every pair in the slow ones.
+# A few pairs are quick tests, and the others slow ones.
 QUICK = {
-    "llama": (2, "tensor", "jit"),
+    "llama": ("tensor", "jit"),
     "gpt": (3,),
     "moe": ("hybrid",),
     "vlm": (),
-    "resnet": (1,),
+    "resnet": (),
 }
 
 
@@ -167,6 +167,7 @@ def test_microbatches_and_pipelines(name, layout, schedule):
         }
 
 
+@pytest.mark.slow
 def test_batch_norm_is_refused_by_name_and_trains_with_local_statistics():
     job, mesh = workload("resnet"), ash.make_mesh({"pp": 2})
     state = job.init()

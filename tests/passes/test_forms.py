@@ -127,7 +127,7 @@ JOINS = {
 
 
 @pytest.mark.parametrize(
-    ("join", "rows"), [("concatenate", 5), ("stack", 8), ("slices", 8), slow("stack", 5)]
+    ("join", "rows"), [("concatenate", 5), ("stack", 8), slow("slices", 8), slow("stack", 5)]
 )
 def test_joined_rows_stay_on_their_device_and_in_their_micro_batch(join, rows):
     def loss(weights, batch):
@@ -208,7 +208,7 @@ def check_tiled(name, rows, tiles, strategies):
     [
         ("scan", 8, 4),
         ("each token", 7, 3),
-        ("by place", 8, 2),
+        slow("by place", 8, 2),
         slow("own rows", 8, 24),
         slow("means", 8, 8),
         slow("python", 8, 2),
@@ -302,7 +302,7 @@ def attention_flops(plan):
     [
         (CAUSAL, 14, 2, False, 2),
         (CAUSAL, 12, 12, True, 2),
-        (_repeating, 8, 4, True, 1),
+        slow(_repeating, 8, 4, True, 1),
         slow(_by_einsum, 28, 4, False, 4),
         slow(_by_einsum, 8, 2, True, 1),
         slow(_repeating, 6, 3, False, 2),
@@ -352,6 +352,7 @@ ALONG_TOKENS = {
     "cumsum": lambda x, kernel: jnp.cumsum(x, 1) / 8 + lax.cummax(lax.stop_gradient(x), 1, True),
     "convolution": _convolved,
     "strided": functools.partial(_convolved, window_strides=(2,), padding="SAME"),
+    "patches": functools.partial(_convolved, window_strides=(3,), padding="VALID"),
     "dilated": functools.partial(_convolved, rhs_dilation=(2,), padding="VALID"),
     "pad": lambda x, kernel: jnp.pad(x, [(0, 0), (1, 0), (0, 0)], constant_values=1)[:, :-1] * x,
     "last": lambda x, kernel: x * x[:, -1:],

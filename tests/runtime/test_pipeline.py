@@ -165,7 +165,7 @@ def test_a_skip_connection_goes_straight_to_its_consumer(schedule):
     ],
     ids=["clipped", "conditional"],
 )
-@pytest.mark.parametrize("model", [Stack, Scanned])
+@pytest.mark.parametrize("model", [pytest.param(Stack, marks=pytest.mark.slow), Scanned])
 def test_norms_and_checks_span_the_stages(tx, model):
     def step(model, optimizer, batch):
         grads = nnx.grad(squared_error)(model, batch)

@@ -1,6 +1,6 @@
 """Operations along a split dimension, as work on each block and a small exchange between blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 
 from autoshard.ir.forms import FILLED
-from autoshard.ir.graph import Op
+from autoshard.ir.graph import Op, Value
+from autoshard.ir.origin import Phase
 from autoshard.passes.forms.dimensions import Side
 from autoshard.passes.forms.masks import identity_of
 
@@ -25,10 +26,10 @@ _MOST_SPATIAL_DIMS = 2
 """Blocks are one more, and cuDNN takes three."""
 
 
-def _conv_sides(side: Side) -> list[Side]:
-    """The input's spatial dimension, and the kernel's or the result's, whichever is longer.
+def _conv_sides(side: Side, from_data: Container[Value]) -> list[Side]:
+    """The input's spatial dimension, and the result's or the kernel's.
 
-    A kernel's gradient is a convolution whose own kernel is the long cotangent.
+    A kernel's gradient is a convolution whose own kernel is the cotangent, and has the tokens.
     """
     node = side.node
     assert node.op is not None
@@ -37,16 +38,17 @@ def _conv_sides(side: Side) -> list[Side]:
         return []
     place = specs[side.array].index(side.dim)
     lhs, rhs, result = (Side(node, array, spec[place]) for array, spec in enumerate(specs))
-    sides = [lhs, max(result, rhs, key=lambda each: each.value.shape[each.dim])]
+    is_kernel_gradient = node.phase is Phase.BACKWARD and rhs.value in from_data
+    sides = [lhs, rhs if is_kernel_gradient else result]
     return sides if side in sides and all(s.value.shape[s.dim] > 1 for s in sides) else []
 
 
-def blocked_sides(side: Side, blocks: int) -> list[Side]:
+def blocked_sides(side: Side, blocks: int, from_data: Container[Value]) -> list[Side]:
     """The dimensions that are split if the node works on blocks along `side`; none if it can't."""
     node, length = side.node, side.value.shape[side.dim]
     assert node.op is not None
     if node.name == "conv_general_dilated":
-        return _conv_sides(side)
+        return _conv_sides(side, from_data)
     is_real = not jnp.issubdtype(side.value.dtype, jnp.complexfloating)
     if node.name in SCANS and length > blocks and is_real:
         return [Side(node, 0, side.dim), Side(node, 1, side.dim)]

@@ -305,7 +305,7 @@ class Claims:
         node = side.node
         if node.name == "conv_general_dilated" and claim.role is not Role.TOKENS:
             return
-        if sides := blocked_sides(side, self._parts(claim)):
+        if sides := blocked_sides(side, self._parts(claim), self._lineage.from_data):
             self.along[node, sides[0].dim] = None
         elif claim.role is not Role.FEATURES and side.array < len(node.inputs):
             rank = max(len(side.value.shape), 2)

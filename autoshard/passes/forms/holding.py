@@ -126,7 +126,8 @@ class Holding:
     def sides_along(self, node: Node, dim: int) -> list[Side]:
         """The dimensions that a node takes or gives in blocks, though its rule keeps them whole."""
         if node.name not in JOINS:
-            return blocked_sides(Side(node, 0, dim), self.blocks(node.inputs[0], dim))
+            blocks, from_data = self.blocks(node.inputs[0], dim), self.dimensions.lineage.from_data
+            return blocked_sides(Side(node, 0, dim), blocks, from_data)
         arrays = enumerate((*node.inputs, *node.outputs))
         return [Side(node, array, dim) for array, value in arrays if value.shape]
 
