@@ -378,7 +378,9 @@ def test_neighbours_exchange_only_their_edges(name, length):
     plan = check_on({"cp": 4}, [CP], sgd(loss), weights, normal(4, length, 4))
     assert_plan_is_true(plan)
     if name != "attention":
-        assert max(collective.bytes for collective in plan.collectives) <= 4 * 4 * 4 * 4
+        # Six patches take 18 tokens where a device has 16, so the third reaches six past its end.
+        edge = 6 if name == "patches" else 4
+        assert max(collective.bytes for collective in plan.collectives) <= edge * 4 * 4 * 4
 
 
 def test_a_constraint_need_not_divide():
