@@ -99,6 +99,7 @@ class Attributes(NamedTuple):
         is_rerun: Of such control flow that computes again what its effects need.
         may_wait: Of per-example control flow that is left to wait for a sum over the batch.
         in_blocks: Of a convolution whose first spatial dimension counts blocks of another.
+        is_dealt: Of a scan over tiles whose tokens have been dealt anew.
         shard_of: Of a per-device operation that is lowered by its rule's `local` function.
         change: Of a collective that the partitioner wrote.
         bucket: Of a collective that FSDP's scheduling wrote.
@@ -112,6 +113,7 @@ class Attributes(NamedTuple):
     is_rerun: bool = False
     may_wait: bool = False
     in_blocks: bool = False
+    is_dealt: bool = False
     shard_of: ShardOf | None = None
     change: Change | None = None
     bucket: Bucket | None = None

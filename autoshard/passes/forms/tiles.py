@@ -103,7 +103,7 @@ class _Dealer:
             for dim in loop.token_dims(body.outputs[index])
         }
         results = [value.like() if i in dims else value for i, value in enumerate(results)]
-        self._out.ops.append(scan.rewired(tuple(operands), tuple(results)))
+        self._out.ops.append(scan.rewired(tuple(operands), tuple(results)).marked(is_dealt=True))
         for index, dim in dims.items():
             self._define_from_dealt(scan.outputs[index], results[index], dim, blocks)
         self.has_dealt = True
@@ -123,7 +123,7 @@ class _Dealer:
             if op.name == "reshape" and op.params["dimensions"] is None:
                 source = self._unreshaped(op.inputs[0])
                 op = op.rewired((source,)) if source in self._by_block.values() else op
-            if op.name != "scan" or not self._try_dealing(op):
+            if op.name != "scan" or op.attributes.is_dealt or not self._try_dealing(op):
                 self._out.ops.append(op)
         return without_dead_ops(graph.with_ops(self._out.ops))
 
