@@ -10,3 +10,10 @@ os.environ["AUTOSHARD_VERIFY"] = "1"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture
+def cudnn_on_cpu(monkeypatch):
+    from tests.cudnn import replace_kernels  # JAX must find the settings above.
+
+    replace_kernels(monkeypatch)

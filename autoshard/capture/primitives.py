@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, subjaxprs
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from autoshard.errors import ShardingError
+from autoshard.ir.grouped import RAGGED_DOT
 from autoshard.ir.placement import Constraint
 from autoshard.rules.custom import Signature
 from autoshard.strategies import Shard, UserPlacement, check_placement
@@ -83,11 +84,12 @@ def _abstract(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
 
 
 def _batch_local_map(
-    _: Any, args: Any, dims: Any, *, function: Any, signature: Signature, results: Any
+    _: Any, args: Any, dims: Any, *, function: Any, signature: Signature, results: Any, **rest: Any
 ) -> Any:
     mapped = [dim is not None for dim in dims]
     if not any(mapped):
-        outputs = local_map_p.bind(*args, function=function, signature=signature, results=results)
+        params = {"function": function, "signature": signature, "results": results, **rest}
+        outputs = local_map_p.bind(*args, **params)
         return outputs, [None] * len(outputs)
     args = [
         x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims, strict=True)
@@ -104,8 +106,15 @@ def _batch_local_map(
             signature.text,
         ),
         results=tuple(((length, *shape), dtype) for shape, dtype in results),
+        **rest,
     )
     return outputs, [0] * len(outputs)
+
+
+def _has_ragged_dot(jaxpr: Any) -> bool:
+    return any(equation.primitive.name == RAGGED_DOT for equation in jaxpr.eqns) or any(
+        map(_has_ragged_dot, subjaxprs(jaxpr))
+    )
 
 
 def _run_whole(*args: Any, function: Any, **_: Any) -> Any:
@@ -121,7 +130,11 @@ batching.fancy_primitive_batchers[local_map_p] = _batch_local_map
 
 
 def _differentiable_call(
-    function: Callable[..., list[Any]], signature: Signature, results: Sequence[Any], *args: Any
+    function: Callable[..., list[Any]],
+    signature: Signature,
+    results: Sequence[Any],
+    *args: Any,
+    has_ragged_dot: bool,
 ) -> list[Any]:
     """Binds `local_map_p`. Its backward pass is the local function's own, mapped likewise."""
     count = len(args)
@@ -129,7 +142,8 @@ def _differentiable_call(
     @jax.custom_vjp
     def call(*args: Any) -> list[Any]:
         types = tuple((result.shape, result.dtype) for result in results)
-        return local_map_p.bind(*args, function=function, signature=signature, results=types)
+        params = {"signature": signature, "results": types, "has_ragged_dot": has_ragged_dot}
+        return local_map_p.bind(*args, function=function, **params)
 
     def inexact(arrays: Sequence[Any]) -> list[int]:
         return [i for i, array in enumerate(arrays) if jnp.issubdtype(array.dtype, jnp.inexact)]
@@ -154,7 +168,12 @@ def _differentiable_call(
             signature.text,
         )
         gradients = _differentiable_call(
-            pull_back, reverse, [args[i] for i in sources], *args, *(cotangents[i] for i in sinks)
+            pull_back,
+            reverse,
+            [args[i] for i in sources],
+            *args,
+            *(cotangents[i] for i in sinks),
+            has_ragged_dot=has_ragged_dot,
         )
         return tuple(dict(zip(sources, gradients, strict=True)).get(i) for i in range(count))
 
@@ -198,7 +217,11 @@ def local_map(
         return jax.tree.unflatten(
             returned,
             _differentiable_call(
-                lambda *xs: jax.tree.leaves(structured(*xs)), spelt, results, *arrays
+                lambda *xs: jax.tree.leaves(structured(*xs)),
+                spelt,
+                results,
+                *arrays,
+                has_ragged_dot=_has_ragged_dot(jaxpr.jaxpr),
             ),
         )
 

@@ -48,8 +48,15 @@ class LlamaSettings:
     norm_eps: Positive = 1e-5
     rope_theta: Positive = 10_000.0
     rope_scaling: RopeScaling | None = None
+    experts: Count | None = None
+    experts_per_token: Count = 2
 
     def __post_init__(self) -> None:
+        if self.experts is not None and self.experts_per_token > self.experts:
+            raise ShardingError(
+                f"experts_per_token ({self.experts_per_token}) is more than experts "
+                f"({self.experts}). Lower it, or add experts."
+            )
         if self.head_dim is None and self.dim % self.heads:
             raise ShardingError(
                 f"dim ({self.dim}) does not divide by heads ({self.heads}). Change one of them, "

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import astuple, dataclass
 
+from autoshard.cost.grouped import work_of
 from autoshard.cost.kernels import Fused, Kernel, updates_in_place
 from autoshard.cost.kinds import ArrayKind, ArrayKinds
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Value
+from autoshard.ir.grouped import RAGGED_DOT
 
 _GAPS = 0.05
 """XLA packs a program's temporary arrays into one block, with this share left between them.
@@ -106,15 +108,17 @@ def _overwritten(kernel: Kernel, dying: Collection[Value], kinds: ArrayKinds) ->
     return [by_size[value.nbytes].pop() for value in results if by_size.get(value.nbytes)]
 
 
-def _inside(kernel: Kernel, kinds: ArrayKinds) -> Memory:
-    """What a loop or branch needs besides its operands and results."""
+def _inside(kernel: Kernel, kinds: ArrayKinds, platform: str) -> Memory | None:
+    """What a loop, a branch or a ragged product needs besides its operands and results."""
     op, peaks = kernel.op, []
+    if op.name == RAGGED_DOT:
+        return Memory(activations=work_of(op, platform).scratch)
     for region in kernel.regions:
         carried = op.params.get("carried", len(region.outputs))
         inputs = region.graph.inputs
         slices = inputs[op.params["constants"] + carried :] if op.name == "scan" else ()
         peaks.append(_scratch(region, kinds, set(region.outputs[:carried]), slices))
-    return max(peaks, key=lambda memory: memory.total)
+    return max(peaks, key=lambda memory: memory.total, default=None)
 
 
 def _scratch(
@@ -134,7 +138,7 @@ def _scratch(
         reused = _overwritten(kernel, dying, kinds) if dying else []
         tally.add(reused, -1)
         tally.add(made)
-        tally.look(_inside(kernel, kinds) if kernel.regions else None)
+        tally.look(_inside(kernel, kinds, fused.platform))
         tally.add({*dying, *unused}.difference(reused), -1)
     return tally.peak
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from autoshard.cost.grouped import Work, work_of
 from autoshard.cost.kernels import Fused, Kernel, updates_in_place
 from autoshard.hardware.chips import Hardware
 from autoshard.hardware.links import Links
-from autoshard.ir.collectives import Move, named_axes
+from autoshard.ir.collectives import Move, named_axes, payload
 from autoshard.ir.flops import ATTENTION, PRODUCTS, flops
 from autoshard.ir.graph import Op, Value
+from autoshard.ir.grouped import RAGGED_DOT
 
 # benchmarks.published_runs checks the guesses here only together, by whole steps' times. The
 # runs that it marks as fitted were in view when the model was tuned.
@@ -88,8 +90,10 @@ def _padding(op: Op, platform: str) -> float:
     return math.prod(math.ceil(length / size) * size / max(length, 1) for length, size in tiles)
 
 
-def _product_flops(op: Op) -> int:
+def _product_flops(op: Op, platform: str) -> int:
     """Those of a product, of attention, or of an opaque kernel that declares its cost."""
+    if op.name == RAGGED_DOT:
+        return work_of(op, platform).flops
     if op.name in PRODUCTS or op.name in ATTENTION:
         return flops(op)
     return getattr(op.params.get("cost_estimate"), "flops", 0)
@@ -98,7 +102,7 @@ def _product_flops(op: Op) -> int:
 def arithmetic_seconds(kernel: Kernel, hardware: Hardware) -> float:
     """What a kernel would take if memory took no time."""
     op, platform = kernel.op, hardware.platform
-    if not (work := _product_flops(op)):
+    if not (work := _product_flops(op, platform)):
         return kernel.elements / (hardware.flops * _ELEMENTWISE_SHARE[platform])
     rate = hardware.flops * hardware.efficiency
     if op.name in PRODUCTS:
@@ -123,11 +127,14 @@ def memory_rate(hardware: Hardware) -> float:
 def _kernel_seconds(kernel: Kernel, hardware: Hardware) -> float:
     if not kernel.writes:
         return 0.0
-    arithmetic = arithmetic_seconds(kernel, hardware)
-    traffic = sum(size for _, size in bytes_moved(kernel)) / memory_rate(hardware)
+    work = Work(0, sum(size for _, size in bytes_moved(kernel)))
+    if kernel.op.name == RAGGED_DOT:
+        work = work_of(kernel.op, hardware.platform)
+    arithmetic, rate = arithmetic_seconds(kernel, hardware), memory_rate(hardware)
+    traffic = work.streamed / rate
     # A CPU's core both computes and waits for memory, and does little of the two at once.
     busy = arithmetic + traffic if hardware.platform == "cpu" else max(arithmetic, traffic)
-    return hardware.kernel_seconds + busy
+    return work.kernels * hardware.kernel_seconds + work.copied / rate + busy
 
 
 def unfused_seconds(op: Op, hardware: Hardware) -> float:
@@ -141,7 +148,8 @@ def unfused_seconds(op: Op, hardware: Hardware) -> float:
 def _wire_bytes(kernel: Kernel, platform: str) -> int:
     """The bytes of a collective's results as they travel: XLA:CPU sums bfloat16 as float32."""
     widens = platform == "cpu" and kernel.collective in (Move.ALL_REDUCE, Move.REDUCE_SCATTER)
-    return sum(v.nbytes * (2 if widens and v.dtype == jnp.bfloat16 else 1) for v in kernel.writes)
+    arrays = payload(kernel.op, platform)
+    return sum(v.nbytes * (2 if widens and v.dtype == jnp.bfloat16 else 1) for v in arrays)
 
 
 def time_program(fused: Fused, links: Links) -> Timing:
@@ -174,7 +182,7 @@ def time_program(fused: Fused, links: Links) -> Timing:
             timing = max(inner, key=lambda timing: timing.seconds) * kernel.trips
         else:
             seconds = links.crowding * _kernel_seconds(kernel, hardware)
-            timing = Timing(compute=seconds, flops=_product_flops(kernel.op))
+            timing = Timing(compute=seconds, flops=_product_flops(kernel.op, hardware.platform))
         now, compute, work = start + timing.seconds, compute + timing.compute, work + timing.flops
     end = max([now, *free_at.values()])
     return Timing(compute, max(end - compute, 0.0), work)

@@ -3,7 +3,8 @@
 import enum
 from typing import Any
 
-from autoshard.ir.graph import Op
+from autoshard.ir.graph import Op, Value
+from autoshard.ir.operations import Intrinsic
 
 
 class Move(enum.StrEnum):
@@ -40,7 +41,21 @@ OWN_COLLECTIVES = {
 
 def collective_kind(op: Op) -> Move | None:
     """Of one that the partitioner wrote, or that the step's own shard_map has."""
+    if op.name == Intrinsic.EXCHANGE_ROWS:
+        return Move.ALL_TO_ALL
     return Move(op.name) if op.name in COLLECTIVES else OWN_COLLECTIVES.get(op.name)
+
+
+def payload(op: Op, platform: str) -> tuple[Value, ...]:
+    """The arrays whose size a collective's traffic follows: as a rule, its results.
+
+    An exchange of rows has room for the worst case at one end. Accelerators send only the rows in
+    use, here counted for even routing, and CPUs send it all.
+    """
+    if op.name != Intrinsic.EXCHANGE_ROWS:
+        return op.outputs
+    pick = max if platform == "cpu" else min
+    return (pick(op.inputs[0], op.outputs[0], key=lambda value: value.size),)
 
 
 def named_axes(op: Op) -> tuple[Any, ...]:

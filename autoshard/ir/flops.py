@@ -3,9 +3,10 @@
 import math
 
 from autoshard.ir.graph import Op
+from autoshard.ir.grouped import GROUPED_PRODUCTS
 from autoshard.ir.operations import VIEWS
 
-PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated", *GROUPED_PRODUCTS})
 ATTENTION = {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 5}
 """cuDNN's fused kernels, with the number of products in each."""
 
@@ -22,6 +23,16 @@ def _attention_flops(op: Op) -> int:
     return 2 * ATTENTION[op.name] * math.prod(queries.shape) * seen
 
 
+def _grouped_flops(op: Op) -> int:
+    """Each row that is in use meets one matrix."""
+    numbers, lhs, (result,) = op.params["ragged_dot_dimension_numbers"], op.inputs[0], op.outputs
+    (ragged,), ((summed, _), _) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers
+    terms = result.size * math.prod(lhs.shape[dim] for dim in summed)
+    terms //= max(result.shape[0], 1) if ragged in summed else 1
+    rows = op.attributes.expected_rows
+    return 2 * (terms * rows // lhs.shape[ragged] if rows else terms)
+
+
 def flops(op: Op) -> int:
     """Two for each term of a product, and one for each element of anything else."""
     if op.regions:
@@ -35,8 +46,6 @@ def flops(op: Op) -> int:
     lhs, rhs = op.inputs[0].shape, op.inputs[1].shape
     if op.name == "conv_general_dilated":
         return 2 * elements * math.prod(rhs[d] for d in op.params["dimension_numbers"].rhs_spec[1:])
-    numbers = (
-        op.params.get("dimension_numbers")
-        or op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    )
-    return 2 * elements * math.prod(lhs[dim] for dim in numbers[0][0])
+    if op.name in GROUPED_PRODUCTS:
+        return _grouped_flops(op)
+    return 2 * elements * math.prod(lhs[dim] for dim in op.params["dimension_numbers"][0][0])

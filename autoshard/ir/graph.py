@@ -87,6 +87,44 @@ class Bucket(NamedTuple):
     leaves: int = 1
 
 
+class Purpose(enum.Enum):
+    """Why a collective is there that changes no placement."""
+
+    COUNTS = enum.auto()
+    DISPATCH = enum.auto()
+    COMBINE = enum.auto()
+    RING = enum.auto()
+    ZIGZAG = enum.auto()
+
+
+class Obstacle(enum.Enum):
+    """How a sort's order shows."""
+
+    RESULT = enum.auto()  # The step returns sorted rows.
+    USE = enum.auto()  # An operation looks at positions among them.
+    UNSORTED = enum.auto()  # It pairs them with rows in another order.
+    COUNTS = enum.auto()  # A ragged product's groups aren't known to be those of the keys.
+    NEGATIVE_KEYS = enum.auto()  # Its counts would miss them, though they are sorted first.
+
+
+class OrderMatters(NamedTuple):
+    """Why a sort needs all rows, with the name and origin of the operation that shows its order."""
+
+    obstacle: Obstacle
+    name: str = ""
+    origin: Origin | None = None
+
+
+class Tiling(NamedTuple):
+    """A ragged product runs on tiles of so many rows: one after another, or all in one batch."""
+
+    rows: int
+    in_loop: bool
+
+    def most_tiles(self, rows: int, groups: int) -> int:
+        return (rows + min(groups, rows) * (self.rows - 1)) // self.rows
+
+
 class Attributes(NamedTuple):
     """What the compiler knows of an operation, beside the parameters of its primitive.
 
@@ -100,9 +138,14 @@ class Attributes(NamedTuple):
         may_wait: Of per-example control flow that is left to wait for a sum over the batch.
         in_blocks: Of a convolution whose first spatial dimension counts blocks of another.
         is_dealt: Of a scan over tiles whose tokens have been dealt anew.
+        order_matters: Of a sort that stays, though one device might have sorted its own rows.
+        in_ring: Of fused attention whose keys and values go round the devices.
+        expected_rows: Of a ragged product, how many of its rows are in use if routing is even.
+        tiling: Of a ragged product that XLA would run as a dense one.
         shard_of: Of a per-device operation that is lowered by its rule's `local` function.
         change: Of a collective that the partitioner wrote.
         bucket: Of a collective that FSDP's scheduling wrote.
+        purpose: Of a collective that is a part of one operation.
     """
 
     own_rows: tuple[OwnRow | None, ...] | None = None
@@ -114,9 +157,14 @@ class Attributes(NamedTuple):
     may_wait: bool = False
     in_blocks: bool = False
     is_dealt: bool = False
+    order_matters: OrderMatters | None = None
+    in_ring: bool = False
+    expected_rows: int | None = None
+    tiling: Tiling | None = None
     shard_of: ShardOf | None = None
     change: Change | None = None
     bucket: Bucket | None = None
+    purpose: Purpose | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -25,6 +25,8 @@ class Intrinsic(enum.StrEnum):
     EMPTY_ARRAY = "empty-array"
     TAKE = "take"  # Picks the positions in `table` from its operands, joined along `dim`.
     TURN = "turn"  # A copy that has the axes of `dim` on `to_dim`.
+    ROUTED_DOT = "routed-dot"  # A `ragged_dot` of unsorted rows, which takes each row's group.
+    EXCHANGE_ROWS = "exchange-rows"  # Sends sorted rows to their groups' devices, or back.
 
 
 RESHAPES = frozenset({"broadcast_in_dim", "copy", "reshape", "squeeze", "transpose"})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 
-from autoshard.ir.graph import Change, Graph, Op, ShardOf, Use, Value
+from autoshard.ir.graph import Change, Graph, Op, OrderMatters, ShardOf, Use, Value
 from autoshard.ir.placement import Constraint, Placement
 
 _IMPLIED = ("shape", "new_sizes", "new_dtype", "preferred_element_type", "array")
@@ -29,6 +29,8 @@ def _format_setting(setting: object) -> str:
             return f"{setting.before} -> {setting.after}"
         case ShardOf():
             return " ".join(map(format_type, setting.op.outputs))
+        case OrderMatters():
+            return f"{setting.obstacle.name.lower()} {setting.name}".strip()
         case Constraint():
             return str(Placement(setting.dims))
         case enum.Enum():

@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from autoshard.ir.collectives import OWN_COLLECTIVES, Move, named_axes
 from autoshard.ir.forms import FILLED
 from autoshard.ir.graph import Graph, Op, Value
+from autoshard.ir.grouped import arrays_of
 from autoshard.ir.operations import Intrinsic
 from autoshard.ir.placement import AxisSizes, Placement, Shape, divides, group_size
 from autoshard.ir.printer import format_type
@@ -80,6 +81,14 @@ def _check_intrinsic(op: Op) -> None:
         _expect("its buffers", _types([buffer]), [*{((rows, columns), p.dtype) for p in parts}])
     elif op.name == Intrinsic.TAKE:
         _check_take(op)
+    elif op.name == Intrinsic.ROUTED_DOT:
+        leading = [(*op.inputs, *op.outputs)[i].shape[:1] for i in arrays_of(op).with_rows]
+        _expect("its groups", operands[2:] * 2, [(shape, op.inputs[2].dtype) for shape in leading])
+    elif op.name == Intrinsic.EXCHANGE_ROWS:
+        many, few = (operands, results) if op.params["returns"] else (results, operands)
+        shape = list(few[0][0])
+        shape[op.params["dim"]] *= op.inputs[1].shape[0]
+        _expect("its rows at the experts", many[:1], [(tuple(shape), few[0][1])])
     elif op.name in (Intrinsic.ACCUMULATE, Intrinsic.TURN):
         _expect("its results", results, operands[:1])
     elif op.name == Intrinsic.FINISH_TOTAL:

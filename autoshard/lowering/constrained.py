@@ -9,9 +9,11 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
 from autoshard.ir.graph import Op
+from autoshard.ir.grouped import arrays_of
 from autoshard.ir.operations import Intrinsic
 from autoshard.ir.placement import Placement
 from autoshard.lowering.evaluate import Evaluator
+from autoshard.lowering.rows import run_routed
 from autoshard.passes.sharding.layout import Layout
 from autoshard.rules.callbacks import call_host
 
@@ -66,6 +68,10 @@ class ConstrainedEvaluator(Evaluator):
                 args,
                 needed,
             )
+        if op.name == Intrinsic.ROUTED_DOT:
+            matrices = [*needed, self.layout.of(op.outputs[0])][arrays_of(op).matrices]
+            local = functools.partial(run_routed, op, matrices.dims[0])
+            return self._per_device(op, local, args, needed)
         if op.name == "local_map":
             return self._per_device(op, op.params["function"], args, needed)
         if op.name == "fft" or (rule is not None and rule.is_opaque):

@@ -21,7 +21,9 @@ from autoshard.lowering.intrinsics import INTRINSICS
 from autoshard.lowering.moves import run_move
 from autoshard.lowering.placeholders import needs_placeholder, placeholder
 from autoshard.lowering.replay import replay
+from autoshard.lowering.rows import exchange_rows
 from autoshard.lowering.take import run_take
+from autoshard.lowering.tiles import tiled_ragged_dot
 from autoshard.passes.sharding.layout import Layout
 from autoshard.rules.rule import LocalView
 
@@ -78,10 +80,15 @@ class Evaluator:
     def _bind(self, op: Op, args: list[Any]) -> Any:
         if op.name == "dynamic_slice":
             args = [args[0], *_clamped_starts(op, args[1:])]
+        kernel = functools.partial(tiled_ragged_dot, op) if op.attributes.tiling else None
+        if op.name == "local_map" and op.regions:
+            return self(op.regions[0], *args)
         if shard := op.attributes.shard_of:
             local = self.layout.rules[shard.op].local
             assert local is not None
-            return local(LocalView(*shard, self.layout.sizes), *args)
+            return local(LocalView(*shard, self.layout.sizes, kernel), *args)
+        if kernel is not None:
+            return kernel(*args)
         if op.equation is not None:
             return replay(op.equation, *args)
         if op.name in INTRINSICS:
@@ -91,6 +98,10 @@ class Evaluator:
         match op.name:
             case Intrinsic.TAKE:
                 return run_take(op, args, self.layout.sizes)
+            case Intrinsic.EXCHANGE_ROWS:
+                return exchange_rows(op, args[0], args[1], self.platform)
+            case "axis_index":
+                return lax.axis_index(op.params["axis_name"])
             case "constant":
                 return op.params["array"]
             case "optimization_barrier":

@@ -18,7 +18,7 @@ from autoshard.ir.placement import Axes, AxisSizes, group_size
 from autoshard.ir.time_axis import TIME, microbatch_index
 
 
-def _as_plain_bits(move: Callable[[Any], Any], x: Any, platform: str) -> Any:
+def as_plain_bits(move: Callable[[Any], Any], x: Any, platform: str) -> Any:
     """Keys travel as their words. XLA:CPU would widen narrow floats, so they travel as integers."""
     if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(move(jax.random.key_data(x)), impl=jax.random.key_impl(x))
@@ -66,7 +66,7 @@ def _exchange_and_sum(x: Any, axes: Axes, dim: int) -> Any:
     devices = lax.axis_size(axes)
     parts = x.reshape(*x.shape[:dim], devices, x.shape[dim] // devices, *x.shape[dim + 1 :])
     exchange = functools.partial(_all_to_all, axes=axes, dim=0, to_dim=0)
-    terms = _as_plain_bits(exchange, jnp.moveaxis(parts, dim, 0), "cpu")
+    terms = as_plain_bits(exchange, jnp.moveaxis(parts, dim, 0), "cpu")
     return terms.sum(0).astype(x.dtype)
 
 
@@ -145,7 +145,7 @@ def run_move(op: Op, x: Any, platform: str, sizes: AxisSizes) -> Any:
     if op.name == Move.REDUCE_SCATTER and compat.uses_gloo(platform):
         return _exchange_and_sum(x, **op.params)
     if "pairs" in op.params:
-        return _as_plain_bits(functools.partial(_send, sizes=sizes, **op.params), x, platform)
+        return as_plain_bits(functools.partial(_send, sizes=sizes, **op.params), x, platform)
     if op.name in _COMPUTING:
         return _COMPUTING[op.name](x, **op.params)
-    return _as_plain_bits(lambda bits: _COPYING[op.name](bits, **op.params), x, platform)
+    return as_plain_bits(lambda bits: _COPYING[op.name](bits, **op.params), x, platform)

@@ -17,6 +17,7 @@ from autoshard.passes.microbatch.settle import settle_statistics
 from autoshard.passes.microbatch.split_time import split_time
 from autoshard.passes.microbatch.ties import order_effects, untie_barriers
 from autoshard.passes.partition.partition import partition
+from autoshard.passes.partition.tile_products import tile_products
 from autoshard.passes.pipeline.branches import open_model_wrappers, open_update_branches
 from autoshard.passes.pipeline.manual_axes import narrow_shard_maps
 from autoshard.passes.pipeline.narrow_stacks import narrow_stacks
@@ -30,7 +31,11 @@ from autoshard.passes.schedule.reduce_early import reduce_early
 from autoshard.passes.sharding.annotate import annotate
 from autoshard.passes.sharding.canonicalize import canonicalize
 from autoshard.passes.sharding.context.spread import split_context
-from autoshard.passes.sharding.experts.guide import guide_experts, note_gathered_experts
+from autoshard.passes.sharding.experts.guide import (
+    exchange_rows,
+    guide_experts,
+    note_gathered_experts,
+)
 from autoshard.passes.sharding.fsdp.release import release_weights
 from autoshard.passes.sharding.fsdp.storage import round_gathers, shard_state
 from autoshard.passes.sharding.propagate import lay_out, propagate
@@ -38,6 +43,8 @@ from autoshard.passes.sharding.shard_maps import open_shard_maps, order_axes_as_
 from autoshard.passes.sharding.tensor.sequence import split_sequence
 from autoshard.passes.sharding.tensor.unnamed import choose_tensor_splits
 from autoshard.passes.sharding.track_indices import track_indices
+from autoshard.passes.sorting.regions import has_routed_products, sort_rows
+from autoshard.passes.sorting.unsort import unsort
 from autoshard.passes.verification import check_programs, is_verifying, verifiers
 from autoshard.strategies import FSDP, ExpertParallel, Microbatch, Pipeline, Strategy
 
@@ -92,6 +99,7 @@ PASSES = [
     # Rewrites of the whole graph.
     Pass(narrow_shard_maps, uses(Pipeline)),
     Pass(on_graph(open_shard_maps), _writes_collectives),
+    Pass(on_graph(unsort)),
     Pass(on_graph(track_indices)),
     Pass(classify_inputs),
     Pass(on_graph(open_update_branches), uses(Pipeline)),
@@ -110,18 +118,21 @@ PASSES = [
     Pass(guide_experts, uses(ExpertParallel)),
     Pass(split_time, _has_time),
     Pass(propagate),
-    Pass(split_context, lambda step: step.spanning(step.request.context_axes)),
+    Pass(split_context, lambda step: step.spanning(step.request.context_axes), "annotate"),
     Pass(split_sequence, lambda step: step.request.sequence_axes),
-    Pass(note_gathered_experts, uses(ExpertParallel)),
     Pass(order_axes_as_shard_maps),
     Pass(shard_state, uses(FSDP)),
+    Pass(exchange_rows, uses(ExpertParallel)),
+    Pass(note_gathered_experts, uses(ExpertParallel)),
     Pass(lay_out),
     Pass(resolve_couplings, _has_time, repeats_from="annotate"),
     Pass(
         round_gathers, lambda step: step.request.fsdp and step.request.fsdp.gather_dtype is not None
     ),
     # One device's program.
+    Pass(sort_rows, has_routed_products),
     Pass(partition),
+    Pass(tile_products, _writes_collectives),
     Pass(order_effects, _has_time),
     Pass(settle_statistics, _has_time),
     Pass(roll_microbatches, lambda step: _has_time(step) and not step.request.pipeline),

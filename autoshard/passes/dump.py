@@ -32,6 +32,8 @@ def _decisions(step: Compilation) -> dict[Op | Graph | None, list[str]]:
             found[node.op].append(f"guided on {axis}")
     for (user, index), dtype in step.layout.travels_as.items():
         found[user].append(f"operand {index} travels as {dtype}")
+    for user, index in step.layout.needed_sorted:
+        found[user].append(f"operand {index} is sorted")
     for op, chunk in step.chunks.chunk_of.items() if step.chunks else ():
         found[op].append(f"chunk {chunk}")
     return found

@@ -72,6 +72,7 @@ def _check_node(node: Node, layout: Layout) -> None:
     for dims, placement in zip(rule.results, made, strict=True):
         present = {factor for factors in dims for factor in factors}
         due = passing.union(*(split.get(f, ()) for f in rule.reductions if f not in present))
+        due.difference_update(placement.axes)
         if not rule.runs_once and due != {a for a in placement.partial if sizes[a] > 1}:
             raise InvalidProgram(f"a result lies as {placement}, but is partial over {due}")
 

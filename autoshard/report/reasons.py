@@ -1,7 +1,7 @@
 """Why a collective is there, in words for the plan."""
 
 from autoshard.ir.collectives import SUMS, Move
-from autoshard.ir.graph import Bucket, Cargo, Change, Op
+from autoshard.ir.graph import Bucket, Cargo, Change, Op, Purpose
 from autoshard.ir.operations import Intrinsic
 from autoshard.ir.placement import Axes
 from autoshard.ir.printer import format_type
@@ -14,6 +14,13 @@ _CARGOES = {
     Cargo.WEIGHTS_FOR_BACKWARD: "gathers, for the backward pass,",
     Cargo.GRADIENTS: "sums and shards the gradients of",
     Cargo.UPDATES: "gathers the update of",
+}
+_PURPOSES = {
+    Purpose.COUNTS: "tells each device how many rows go to each expert",
+    Purpose.DISPATCH: "sends each device's {} to their experts",
+    Purpose.COMBINE: "returns each device's {} from their experts",
+    Purpose.RING: "attention passes {} on round the ring",
+    Purpose.ZIGZAG: "attention pairs early and late blocks {}, to even out the mask's work",
 }
 _DOUBTS = {"while": " (in each iteration of a while loop)", "cond": " (if its branch is taken)"}
 
@@ -61,6 +68,9 @@ def reason_for(collective: Op, layout: Layout, doubt: Op | None) -> str:
     reason = f"{collective.name} in the step's own shard_map"
     if bucket := collective.attributes.bucket:
         reason = _of_bucket(bucket, collective.name)
+    elif purpose := collective.attributes.purpose:
+        array = min(collective.inputs[0], collective.outputs[0], key=lambda value: value.size)
+        reason = _PURPOSES[purpose].format(format_type(array))
     elif change := collective.attributes.change:
         reason = _of_change(change, collective.name, collective.params["axes"], layout)
     return reason + (_DOUBTS[doubt.name] if doubt else "")

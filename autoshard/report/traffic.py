@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from autoshard.ir.collectives import SUMS, Move, collective_kind, named_axes, ring_traffic
+from autoshard.ir.collectives import (
+    OWN_COLLECTIVES,
+    SUMS,
+    Move,
+    collective_kind,
+    named_axes,
+    payload,
+    ring_traffic,
+)
 from autoshard.ir.graph import Graph, Op
 from autoshard.ir.loops import runs
 from autoshard.ir.placement import group_size
@@ -63,9 +71,10 @@ class Fallback:
 def _wire_bytes(op: Op, kind: Move, platform: str) -> int:
     """The size of its results as they travel. XLA:CPU widens bfloat16, unless we send bits."""
     is_extreme = op.params.get("reduction", "sum") != "sum"
-    sends_bits = is_extreme or (isinstance(op.name, Move) and kind not in SUMS)
+    sends_bits = is_extreme or (op.name not in OWN_COLLECTIVES and kind not in SUMS)
     widens = platform == "cpu" and not sends_bits
-    return sum(v.nbytes * (2 if widens and v.dtype == jnp.bfloat16 else 1) for v in op.outputs)
+    arrays = payload(op, platform)
+    return sum(v.nbytes * (2 if widens and v.dtype == jnp.bfloat16 else 1) for v in arrays)
 
 
 def read_collectives(

@@ -17,6 +17,7 @@ from autoshard.ir.time_axis import TIME
 from autoshard.passes.analysis.flow import Node, NodeKind
 from autoshard.report.advice import LEAST_SHARE, Advice
 from autoshard.report.evidence import Evidence
+from autoshard.report.sorts import describe_global_sort
 from autoshard.report.traffic import Collective
 from autoshard.report.wording import listed, location, size
 from autoshard.rules.linalg import OF_MATRICES
@@ -91,6 +92,21 @@ class _Waste:
                 "If each device may work on its own part there, wrap that code in local_map.",
                 sum(map(self._seconds, group)),
             )
+
+    def global_sorts(self) -> Iterator[Advice]:
+        """The sorts that need all rows. What follows one is gathered, or runs on every device."""
+        sorts = [node.op for node in self._lineage.flow.nodes if node in self._whole_batch]
+        causes = {
+            op.origin.source: why for op in sorts if op and (why := op.attributes.order_matters)
+        }
+        if not causes:
+            return
+        seconds = sum(self._seconds(collective) for collective, _ in self._activation_gathers)
+        for node, work in self._work.items():
+            axes = set(self._repeated_along(node, ())).intersection(self._evidence.row_axes)
+            seconds += work * (1 - 1 / group_size(axes, self._layout.sizes))
+        for source, why in causes.items():
+            yield from self._advice("gather", *describe_global_sort(source, why), seconds)
 
     def _placements(self, node: Node) -> list[Placement]:
         return [
@@ -242,6 +258,7 @@ def advise_on_waste(
     """`whole_weights` are those that the user keeps whole, or that other advice names already."""
     waste = _Waste(evidence, collectives)
     return [
+        *waste.global_sorts(),
         *waste.gathers(),
         *waste.repeated_on_devices(whole_weights),
         *waste.second_pass(),

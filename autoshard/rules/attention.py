@@ -2,7 +2,8 @@
 
 It splits over rows and heads. Query heads are a compound of the key-value head that they share
 and their place in its group. Splitting a group leaves the gradients of keys and values partial, as
-splitting what a bias is broadcast along leaves the bias's.
+splitting what a bias is broadcast along leaves the bias's. In a ring it splits over the sequence
+too, which is then its first factor.
 """
 
 import math
@@ -15,10 +16,32 @@ from autoshard.rules.rule import Labels, Rule, rule_from_labels
 FORWARD = "dot_product_attention_fwd_wrapper"
 BACKWARD = "dot_product_attention_bwd_wrapper"
 
-_ROWS, _KV_HEADS, _GROUP = "rows", "kv_heads", "group"
+_ROWS, _KV_HEADS, _GROUP, _BLOCKS = "rows", "kv_heads", "group", "blocks"
 _HEADS: list[Hashable] = [_KV_HEADS, _GROUP]
 _HEADS_FIRST = 1  # The layout BNTH; 0 is BTNH.
 _OFFSETS_AND_PAGE_TABLES = slice(6, 10)
+
+
+def heads_dim(op: Op) -> int:
+    return 1 if op.params["layout"] == _HEADS_FIRST else 2
+
+
+def sequence_dim(op: Op) -> int:
+    return 3 - heads_dim(op)
+
+
+def is_causal(op: Op) -> bool:
+    return bool(op.params["mask_type"].name == "CAUSAL")
+
+
+def ring_blocks(op: Op) -> int:
+    """The most devices that could form a ring. It takes no bias, lengths or window."""
+    queries, keys = (value.shape[sequence_dim(op)] for value in op.inputs[:2])
+    if op.params["sliding_window_length"] or any(value.size for value in op.inputs[3:10]):
+        return 1
+    if is_causal(op):
+        return queries // 2 if queries == keys and queries % 2 == 0 else 1
+    return math.gcd(queries, keys) if op.params["mask_type"].name == "NO_MASK" else 1
 
 
 def _why_whole(op: Op) -> str | None:
@@ -36,14 +59,15 @@ def _fused_attention(op: Op) -> Rule:
     if reason := _why_whole(op):
         return falling_back(op, f"{reason}; use local_map")
     shapes = [value.shape for value in op.inputs]
-    head_dim = 1 if op.params["layout"] == _HEADS_FIRST else 2
+    head_dim = heads_dim(op)
+    along: list[Hashable] | None = [_BLOCKS] if op.attributes.in_ring else None
     rows, heads, kv_heads = shapes[0][0], shapes[0][head_dim], shapes[1][head_dim]
 
     def by_row_and(head: Hashable | list[Hashable]) -> Labels:
-        return [_ROWS, *(head if dim == head_dim else None for dim in (1, 2, 3))]
+        return [_ROWS, *(head if dim == head_dim else along for dim in (1, 2)), None]
 
     query, key = by_row_and(_HEADS), by_row_and(_KV_HEADS)
-    statistics: Labels = [_ROWS, _HEADS, None]
+    statistics: Labels = [_ROWS, _HEADS, along]
     bias: Labels = [None]
     if len(shapes[3]) == 4:
         if shapes[3][0] not in (1, rows) or shapes[3][1] not in (1, heads):
@@ -55,11 +79,12 @@ def _fused_attention(op: Op) -> Rule:
         operands += [statistics, query, query]
         results = [query, key, key, bias]
         summed = dict.fromkeys((_ROWS, _KV_HEADS, _GROUP), "sum")
+    blocks = {_BLOCKS: ring_blocks(op)} if along else {}
     return rule_from_labels(
         op,
         operands,
         results[: len(op.outputs)],
         reduce=summed,
-        lengths={_KV_HEADS: kv_heads, _GROUP: heads // kv_heads},
+        lengths=blocks | {_KV_HEADS: kv_heads, _GROUP: heads // kv_heads},
         is_opaque=True,
     )

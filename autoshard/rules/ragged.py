@@ -6,9 +6,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from autoshard.ir.graph import Op
+from autoshard.ir.grouped import RAGGED_DOT, Grouped, arrays_of, grouped_kind
+from autoshard.ir.operations import Intrinsic
 from autoshard.rules.contraction import dot_labels
 from autoshard.rules.registry import rule_for
-from autoshard.rules.rule import LocalView, Rule, rule_from_labels
+from autoshard.rules.rule import LocalView, Rule, major_factor, rule_from_labels
 
 _GROUP = "group"
 
@@ -19,7 +21,27 @@ def _own_groups(counts: Any, first: Any, count: int) -> tuple[Any, Any]:
     return lax.dynamic_slice_in_dim(counts, first, count), start
 
 
-@rule_for("ragged_dot_general")
+@rule_for(Intrinsic.ROUTED_DOT)
+def _routed_dot(op: Op) -> Rule:
+    """When the groups are split, a device takes the rows of other groups for zeros.
+
+    The partitioner has a case for an axis that splits both: it sends the rows to their groups.
+    """
+    kind = grouped_kind(op)
+    matrices = [_GROUP, "out", "in"] if kind is Grouped.APPLY_TRANSPOSED else [_GROUP, "in", "out"]
+    second, result = (["rows", "out"], matrices)[:: 1 if kind is Grouped.SUM_OUTER else -1]
+    summed = ["rows"] if kind is Grouped.SUM_OUTER else ["in", _GROUP]
+    operands = [["rows", "in"], second, ["rows"]]
+    return rule_from_labels(op, operands, [result], reduce=dict.fromkeys(summed, "sum"))
+
+
+def routed_factors(op: Op, rule: Rule) -> tuple[int | None, int | None]:
+    """The factors of a routed product's rows and of its groups."""
+    matrices = (*rule.operands, *rule.results)[arrays_of(op).matrices]
+    return major_factor(rule.operands[2], 0), major_factor(matrices, 0)
+
+
+@rule_for(RAGGED_DOT)
 def _ragged_dot(op: Op) -> Rule:
     """When the ragged dimension is split, each device clips the groups to its own rows.
 

@@ -33,12 +33,17 @@ def dim_of(dims: Dims, factor: int | None) -> int | None:
 
 @dataclass(frozen=True)
 class LocalView:
-    """One device's share of an operation, as a rule's `local` function sees it."""
+    """One device's share of an operation, as a rule's `local` function sees it.
+
+    Attributes:
+        kernel: What to call in place of the operation's primitive.
+    """
 
     op: Op
     operands: tuple[Placement, ...]
     results: tuple[Placement, ...]
     sizes: AxisSizes
+    kernel: Callable[..., Any] | None = None
 
     def result_shape(self, index: int = 0) -> Shape:
         return self.results[index].local_shape(self.op.outputs[index].shape, self.sizes)
@@ -52,6 +57,8 @@ class LocalView:
 
     def bind(self, *args: Any, **changed: Any) -> Any:
         """Runs the operation's primitive with some of its parameters changed."""
+        if self.kernel is not None:
+            return self.kernel(*args, **changed)
         return bind(self.op.primitive, args, {**self.op.params, **changed})
 
     def _offset(self, length: int, axes: Axes) -> Any:
@@ -115,11 +122,10 @@ class Rule:
 
         def with_reductions_due(dims: Dims) -> Placement:
             present = {factor for factors in dims for factor in factors}
-            due = [f for f in self.reductions if split[f] and f not in present]
-            if not due:
-                return lay(dims)
-            axes = tuple(sorted(axis for factor in due for axis in split[factor]))
-            return Placement(lay(dims).dims, axes, self.reductions[due[0]])
+            due, lies = [f for f in self.reductions if split[f] and f not in present], lay(dims)
+            # An axis on both a routed product's rows and its groups exchanges, and sums nothing.
+            axes = sorted(axis for f in due for axis in split[f] if axis not in lies.axes)
+            return Placement(lies.dims, tuple(axes), self.reductions[due[0]]) if axes else lies
 
         operands = [lay(dims) for dims in self.operands]
         results = tuple(with_reductions_due(dims) for dims in self.results)

@@ -23,6 +23,7 @@ from autoshard.passes.compilation import Compilation
 from autoshard.passes.compile import run_passes
 from autoshard.passes.request import Request, Target
 from autoshard.passes.sharding.layout import Layout
+from autoshard.passes.sorting.regions import has_routed_products, sort_rows
 from autoshard.report.array_kinds import find_kinds
 from autoshard.search.structure import Structure
 from autoshard.strategies import (
@@ -44,6 +45,7 @@ class Spread(NamedTuple):
     Attributes:
         tensor: The length of the dimension that tensor parallelism splits, or 0.
         sequence: Whether `sequence=True` would split it instead.
+        at_experts: Whether it holds rows that go to their experts, with room for the worst case.
     """
 
     kind: ArrayKind
@@ -52,6 +54,7 @@ class Spread(NamedTuple):
     sequence: bool
     context: bool
     experts: bool
+    at_experts: bool
 
 
 class Sending(NamedTuple):
@@ -113,6 +116,9 @@ class Probe:
             self._lay_out([(context, 2)])
         if EXPERTS in wanted and structure.experts[0] > 1:
             self._lay_out([(ExpertParallel(EXPERTS, structure.experts[1]), structure.experts[0])])
+        if has_routed_products(step):
+            sort_rows(step)
+        self._sorting = step.layout
         step.local = step.graph  # As on one device.
         self.kinds = find_kinds(step)
         self.spread = functools.cache(self._spread)
@@ -172,13 +178,29 @@ class Probe:
             and value not in self._entering_layers,
             bool(self._length(value, CONTEXT)),
             not is_activation and bool(self._length(value, EXPERTS)),
+            value in self._sorting.made_sorted,
         )
+
+    def tensor_dim(self, value: Value) -> int | None:
+        """The dimension that tensor parallelism splits."""
+        dims = self.layouts[TENSOR].of(value).dims if TENSOR in self.layouts else ()
+        return next((dim for dim, axes in enumerate(dims) if TENSOR in axes), None)
 
     def sendings(self) -> Iterator[tuple[Sending, int, int]]:
         """Each collective, with the bytes of its whole array and how often a step runs it."""
         for graph, runs in _with_runs(self.graph):
             users: list[tuple[Op | Graph, tuple[Value, ...]]] = [(graph, graph.outputs)]
             users += [(op, op.inputs) for op in graph.ops]
+            made_sorted, needed_sorted = self._sorting.made_sorted, self._sorting.needed_sorted
+            exchanged = {
+                value: None
+                for user, values in (users if needed_sorted else ())
+                for index, value in enumerate(values)
+                if (value in made_sorted) != ((user, index) in needed_sorted)
+            }
+            for value in exchanged:
+                spread = self.spread(value)._replace(at_experts=False)
+                yield Sending(EXPERTS, Move.ALL_TO_ALL, spread), value.nbytes, runs
             for role, layout in self.layouts.items():
                 moves = {
                     (value, _move(made, needed, role)): None

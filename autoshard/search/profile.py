@@ -15,8 +15,10 @@ from autoshard.cost.timing import arithmetic_seconds, bytes_moved, memory_rate
 from autoshard.hardware.chips import Hardware
 from autoshard.ir.flops import PRODUCTS
 from autoshard.ir.graph import Graph, Value
+from autoshard.ir.operations import Intrinsic
 from autoshard.ir.rewriting import without_dead_ops
 from autoshard.search.probe import Probe, Sending, Spread
+from autoshard.search.routed import RoutedProduct
 from autoshard.search.structure import Structure
 
 
@@ -40,6 +42,8 @@ class Profile:
         moments: The other bytes that are alive, at each moment that could be the fullest.
         sendings: How many of each collective a step runs, and the bytes of them all.
         weights: The bytes of the parameters, in the dtype that the model uses them in.
+        widening: How many times as large they are as they are stored and updated.
+        routed: The routed products, which the tables of time leave out.
     """
 
     def __init__(
@@ -59,6 +63,7 @@ class Profile:
         weights = [graph.inputs[index] for index in structure.weights]
         width = self._product_width(graph)
         used = [(self._column(v), v.nbytes * min(width / v.dtype.itemsize, 1)) for v in weights]
+        self.widening = sum(v.nbytes for v in weights) / max(sum(size for _, size in used), 1)
         changes = list(self._changes(fused, set(fused.outputs)))
         self.sendings: dict[Sending, tuple[int, int]] = {}
         for sending, size, runs in probe.sendings():
@@ -130,11 +135,17 @@ class Profile:
         shape = len(alike), len(self._columns)
         self.runs, self.arithmetic = np.zeros(len(alike)), np.zeros(len(alike))
         self.traffic, self.touches = np.zeros(shape), np.zeros(shape, bool)
+        self.routed: list[RoutedProduct] = []
         for row, members in enumerate(alike.values()):
             kernel = members[0][0]
             moved = self._row((self._column(value), size) for value, size in bytes_moved(kernel))
             values = (*kernel.op.inputs, *kernel.op.outputs)
-            self.runs[row] = sum(count for _, count in members)
+            runs = sum(count for _, count in members)
+            if kernel.op.name == Intrinsic.ROUTED_DOT:
+                dims = list(map(self._probe.tensor_dim, values))
+                self.routed.append(RoutedProduct(kernel.op, dims, runs))
+                continue
+            self.runs[row] = runs
             self.arithmetic[row] = arithmetic_seconds(kernel, hardware)
             self.traffic[row] = moved / memory_rate(hardware)
             self.touches[row, [self._column(value) for value in values]] = True

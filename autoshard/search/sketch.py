@@ -20,6 +20,7 @@ from autoshard.ir.placement import Axes, padded
 from autoshard.search.choice import Choice
 from autoshard.search.probe import CONTEXT, EXPERTS, ROWS, TENSOR, Sending
 from autoshard.search.profile import Profile
+from autoshard.search.routed import RoutedCosts
 from autoshard.search.structure import Structure
 
 _UNITS_GATHERED = 3
@@ -69,7 +70,8 @@ class Sketcher:
 
     def __init__(self, structure: Structure, profile: Profile, hardware: Hardware) -> None:
         self._structure, self._profile, self._hardware = structure, profile, hardware
-        columns = map(np.array, zip(*profile.spreads, strict=True))
+        *columns, self._at_experts = map(np.array, zip(*profile.spreads, strict=True))
+        self._routed = RoutedCosts(profile.routed, hardware)
         kinds, self._rows, self._tensor, self._sequence, self._context, self._experts = columns
         self._kinds, self._is_activation = kinds, kinds == ArrayKind.ACTIVATION
         is_split = self._rows | self._sequence | self._context | (self._tensor > 0)
@@ -115,6 +117,7 @@ class Sketcher:
             * np.where(self._sequence & choice.sequence, tensor, by_features)
             * np.where(self._context, by_tokens, 1)
             * np.where(self._experts, choice.devices(choice.experts), 1)
+            / np.where(self._at_experts, choice.devices(choice.experts), 1)
         )
         arithmetic = profile.arithmetic / (profile.touches * parts).max(axis=1, initial=1)
         combine = np.add if hardware.platform == "cpu" else np.maximum
@@ -122,6 +125,9 @@ class Sketcher:
         runs = profile.runs * np.where(self._over_rows, count, 1) * links.crowding
         update = float((runs * busy)[self._updates].sum())
         model = float((runs * (busy + hardware.kernel_seconds)).sum()) - update
+        rows = choice.devices((*choice.rows, *choice.context)) * count
+        routed = self._routed.seconds(rows, choice.devices(choice.experts), tensor)
+        model += routed * count * links.crowding
         axes = {
             ROWS: choice.rows,
             TENSOR: choice.tensor,
@@ -194,7 +200,10 @@ class Sketcher:
             else:
                 beside += summing
             if is_staged or choice.stage < 3:
-                after += gather * (trains or is_staged)
+                widening = (
+                    self._profile.widening if choice.stage < 3 else 1
+                )  # Updates are gathered.
+                after += gather * widening * (trains or is_staged)
             else:
                 beside += gather * count * (1 + (choice.reshards and trains))
         return beside, after

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from autoshard.capture.step import Captured
 from autoshard.errors import ShardingError
 from autoshard.ir.graph import Graph
+from autoshard.ir.grouped import GROUPED_PRODUCTS
 from autoshard.ir.leaves import Role, covered_leaves
 from autoshard.ir.origin import Phase
 from autoshard.ir.placement import Axes, Constraint, divides
@@ -20,6 +21,7 @@ from autoshard.passes.analysis.lineage import is_product
 from autoshard.passes.request import Request
 from autoshard.passes.sharding.canonicalize import canonicalize, without_constraints
 from autoshard.passes.sharding.track_indices import track_indices
+from autoshard.passes.sorting.unsort import unsort
 from autoshard.rules.rule import dim_of
 
 _NUMBER = re.compile(r"(?<![^._])\d+(?![^.])")
@@ -36,7 +38,7 @@ class Structure:
 
     def __init__(self, captured: Captured, request: Request) -> None:
         self.captured, self.leaves = captured, captured.leaves
-        self.graph: Graph = canonicalize(track_indices(without_constraints(captured.graph)))
+        self.graph: Graph = canonicalize(track_indices(unsort(without_constraints(captured.graph))))
         inputs = self.graph.inputs
         try:
             self.batch = find_batch(self.leaves, inputs, request)
@@ -125,7 +127,7 @@ class Structure:
                 if dim not in factors or not is_product(node) or operand not in (0, 1):
                     continue
                 sides = node.rule.operands[0 if operand else 1], node.rule.results[0]
-                is_ragged = node.name == "ragged_dot_general"
+                is_ragged = node.name in GROUPED_PRODUCTS
                 if is_ragged or all(dim_of(dims, factors[dim]) is not None for dims in sides):
                     counts[index] = inputs[index].shape[dim]
         return (math.gcd(*counts.values()), self._patterns(counts)) if counts else (1, ())

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from autoshard.config.settings import LlamaSettings, Remat
+from autoshard.trainer.mixture import Experts, Mixture
 
 Rotation = tuple[jax.Array, jax.Array]
 Run = Callable[["Block", jax.Array, Rotation], jax.Array]
@@ -47,7 +48,7 @@ def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
 
 def is_costly_to_recompute(primitive: Any, *operands: Any, **params: Any) -> bool:
     """Selective remat keeps products with weights, and the results of fused attention."""
-    return primitive.name == "dot_product_attention_fwd_wrapper" or (
+    return primitive.name in ("dot_product_attention_fwd_wrapper", "ragged_dot_general") or (
         jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *operands, **params)
     )
 
@@ -87,6 +88,14 @@ class MLP(nnx.Module):
         return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
 
 
+def _feed_forward(settings: LlamaSettings, dtype: DTypeLike, rngs: nnx.Rngs) -> MLP | Mixture:
+    if settings.experts is None:
+        return MLP(settings, dtype, rngs)
+    router = Linear(settings.dim, settings.experts, dtype=dtype, rngs=rngs)
+    experts = Experts(settings.experts, settings.dim, settings.mlp_dim, INITIALIZER, rngs)
+    return Mixture(router, experts, settings.experts_per_token, dtype)
+
+
 class Block(nnx.Module):
     """`run` is `run_block`, perhaps under remat."""
 
@@ -98,7 +107,7 @@ class Block(nnx.Module):
         self.attn_norm = norm()
         self.attn = Attention(settings, dtype, kernel, rngs)
         self.mlp_norm = norm()
-        self.mlp = MLP(settings, dtype, rngs)
+        self.mlp = _feed_forward(settings, dtype, rngs)
 
     def __call__(self, x: jax.Array, rotation: Rotation) -> jax.Array:
         return self.run(self, x, rotation)

@@ -4,12 +4,15 @@ Its weights have the names and shapes of GPT-2's checkpoint where the two have t
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+
+from benchmarks.workloads import mixture
 
 Tree = dict[str, Any]
 
@@ -21,6 +24,8 @@ class Config:
     Attributes:
         is_fused: Whether q, k and v come from one kernel.
         shifts_logits: Whether the loss drops the last logits, rather than taking labels.
+        experts: How many MLPs a layer has, of which each token gets `chosen`. With 0 it is dense.
+        wrap_mixture: Goes around `mixture.sorted_mlps`.
     """
 
     layers: int
@@ -37,12 +42,17 @@ class Config:
     remat: bool = False
     attention: Any = "xla"
     dtype: Any = jnp.bfloat16
+    experts: int = 0
+    chosen: int = 2
+    wrap_mixture: Callable[[Any], Any] = lambda function: function
 
 
 GPT2 = Config(12, 768, 3072, 12, 12, 64, 50_257, is_gpt=True, is_fused=True)
 QWEN_7B = Config(28, 3584, 18_944, 28, 4, 128, 152_064)
 LLAMA_8B = Config(32, 4096, 14_336, 32, 8, 128, 128_256)
 LLAMA_405B = Config(126, 16_384, 53_248, 128, 8, 128, 128_256)
+MIXTRAL = Config(32, 4096, 14_336, 32, 8, 128, 32_000, experts=8)
+QWEN3_30B = Config(48, 2048, 768, 32, 4, 128, 151_936, experts=128, chosen=8)
 _GPT_POSITIONS = 1024
 
 
@@ -64,6 +74,9 @@ def weight_shapes(config: Config) -> Tree:
     attention = {"c_attn": linear(dim, queries + 2 * keys)} if config.is_fused else attention
     mlp = {"c_fc": linear(dim, config.mlp_dim), "c_proj": linear(config.mlp_dim, dim)}
     mlp |= {} if is_gpt else {"gate": linear(dim, config.mlp_dim)}
+    if config.experts:
+        stacks = {name: array(config.experts, *each["weight"].shape) for name, each in mlp.items()}
+        mlp = {"router": linear(dim, config.experts), "experts": stacks}
     attention["c_proj"] = linear(queries, dim)
     block = {"ln_1": norm(), "attn": attention, "ln_2": norm(), "mlp": mlp}
     stack = jax.tree.map(lambda leaf: array(config.layers, *leaf.shape), block)
@@ -108,6 +121,11 @@ def _block(config: Config, x: jax.Array, weights: Tree) -> jax.Array:
     mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=config.attention)
     x += _linear(attention["c_proj"], mixed.reshape(*x.shape[:2], -1))
     normed = _norm(weights["ln_2"], x)
+    if config.experts:
+        scores, choices = jax.lax.top_k(_linear(mlp["router"], normed), config.chosen)
+        stacks = (mlp["experts"][name].astype(x.dtype) for name in ("gate", "c_fc", "c_proj"))
+        results = config.wrap_mixture(mixture.sorted_mlps)(normed, choices, *stacks)
+        return x + (jax.nn.softmax(scores)[..., None] * results).sum(-2)
     hidden = _linear(mlp["c_fc"], normed)
     hidden = (
         jax.nn.gelu(hidden) if config.is_gpt else hidden * jax.nn.silu(_linear(mlp["gate"], normed))

@@ -55,6 +55,26 @@ def test_pretrained_weights_train_in_shards_as_on_one_device(
         np.testing.assert_allclose(loss, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("remat", ["none", pytest.param("selective", marks=pytest.mark.slow)])
+def test_the_mixture_trains_with_its_experts_apart_as_on_one_device(make_config, remat):
+    sizes = {"layers": 1, "dim": 16, "mlp_dim": 24, "heads": 2, "experts": 4}
+    job = prepare_job(
+        make_config(
+            mesh={"ep": 2},
+            strategies=[{"ExpertParallel": {"axis": "ep", "experts": "blocks.*.mlp.experts"}}],
+            model={"llama": sizes, "remat": remat, "scan_layers": remat != "none"},
+            strict=True,
+        )
+    )
+    state, whole_state = job.step.init(job.make_state, job.batch(0)), nnx.jit(job.make_state)()
+    whole_step = nnx.jit(train_step)
+    for i in range(3):
+        expected = whole_step(*whole_state, job.batch(i))
+        np.testing.assert_allclose(job.step(*state, job.batch(i)), expected, rtol=1e-4, atol=1e-5)
+    reasons = [collective.reason for collective in job.step.plan(*state, job.batch(0)).collectives]
+    assert sum("their experts" in reason for reason in reasons) == 4
+
+
 @pytest.mark.slow
 def test_smollm2_matches_transformers_and_learns():
     config = ash.load_config(CONFIGS / "smollm2-135m.yaml")

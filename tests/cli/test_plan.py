@@ -35,10 +35,11 @@ def plan(capsys):
     [
         ("llama3-8b-h100", 8_030_261_248, 8),
         ("llama3-70b-v5p", 70_553_706_496, 256),
+        ("mixtral-8x7b-h100", 46_702_792_704, 64),
         pytest.param("llama3-405b-h100", 405_853_388_800, 1024, marks=pytest.mark.slow),
     ],
 )
-def test_the_llama_3_configs_fit_and_allocate_nothing(name, parameters, chips):
+def test_the_full_size_configs_fit_and_allocate_nothing(name, parameters, chips):
     before = set(map(id, jax.live_arrays()))
     job = outline_job(load_config(CONFIGS / f"{name}.yaml"))
     plan = job.step.plan(*job.arguments)

@@ -4,7 +4,7 @@ import dataclasses
 import random
 
 from tests.extensions.toy_schedule import Zigzag
-from tests.fuzz.layers import LAYERS
+from tests.fuzz.layers import LAYERS, SORTED_MIXTURES
 from tests.fuzz.layouts import Layout
 from tests.fuzz.programs import (
     COUPLED_LOSSES,
@@ -149,8 +149,13 @@ def draw(seed):
     rng = random.Random(seed)
     layout = _draw_layout(rng)
     program = _Drawer(rng, layout).program()
-    if layout.ep and "mixture" not in program.kinds():
-        program = dataclasses.replace(program, blocks=(*program.blocks, Part("mixture")))
+    has_shard_map = not set(SHARD_MAPS).isdisjoint(program.around)
+    added = []
+    if layout.ep:
+        added.append(rng.choice(["mixture", *([] if has_shard_map else SORTED_MIXTURES)]))
+    if layout.cp and not has_shard_map and rng.random() < 0.5:
+        added.append(rng.choice(["five_fused_heads", "twelve_fused_heads"]))
+    program = dataclasses.replace(program, blocks=(*program.blocks, *map(Part, added)))
     if layout.split and program.state == "tupled":
         layout = dataclasses.replace(layout, split="0.blocks")
     return program, layout

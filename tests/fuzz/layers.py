@@ -14,6 +14,8 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.sharding import PartitionSpec as P
 
+from tests.passes.sorted_mixtures import NEAR_MISSES, Mixture
+
 TOKENS, WIDTH, HIDDEN, EXPERTS, HEADS = 12, 12, 24, 12, 12
 """Each divides by 2, 3 and 4. Other axes pad them."""
 SQUARE, UP, DOWN = (WIDTH, WIDTH), (WIDTH, HIDDEN), (HIDDEN, WIDTH)
@@ -124,6 +126,50 @@ def mixture(p, x, env):
     return x + jnp.einsum(
         "bte,bted->btd", gates, jnp.tanh(jnp.einsum("btd,edf->btef", x, p["experts"]))
     )
+
+
+def _add_sorted_mixture(name, mix, couples=False):
+    """Inside a user's shard_map a sort stays as it is, and micro-batches can't pass it."""
+
+    def apply(p, x, env):
+        experts = {key: p[f"experts.{key}"] for key in ("up", "bias", "down")}
+        return (x + mix({**p, "experts": experts}, x)) / 2
+
+    stacks = {"up": (EXPERTS, WIDTH, 20), "bias": (EXPERTS, 20), "down": (EXPERTS, 20, WIDTH)}
+    shapes = {f"experts.{key}": shape for key, shape in stacks.items()}
+    shapes |= {"router": (WIDTH, EXPERTS), "shared": SQUARE}
+    LAYERS[name] = Layer(apply, shapes, couples, "whole batch")
+
+
+SORTED_MIXTURES = {
+    "sorted": Mixture(),
+    "sorted_with_values": Mixture("values", "token ids", "one_hot", "repeated", "segment_sum"),
+    "sorted_twice_over": Mixture("two sorts", "repeated", "of sorted", "none", "set"),
+    "sorted_by_hand": Mixture("argsort", "custom", "scatter", "none", "custom"),
+    "sorted_past_the_ends": Mixture(undo="inverse", choose=lambda choice: choice + choice // 6 - 1),
+}
+for name, mix in SORTED_MIXTURES.items():
+    _add_sorted_mixture(name, mix)
+for name in ("capacity", "padding", "unsorted gates", "running sum"):
+    _add_sorted_mixture(f"sorted_with_{name.replace(' ', '_')}", NEAR_MISSES[name], couples=True)
+
+
+def _fused(p, x):
+    q, k, v = ((jnp.tanh(x) @ p[name]).reshape(*x.shape[:2], -1, 8) for name in "qkv")
+    mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+    return x + mixed.reshape(*x.shape[:2], -1) @ p["out"]
+
+
+@layer(needs="whole batch", q=(WIDTH, 40), k=(WIDTH, 8), v=(WIDTH, 8), out=(40, WIDTH))
+def five_fused_heads(p, x, env):
+    """They share one key-value head, and on two or three devices take a ring."""
+    return _fused(p, x)
+
+
+@layer(needs="whole batch", q=(WIDTH, 96), k=(WIDTH, 16), v=(WIDTH, 16), out=(96, WIDTH))
+def twelve_fused_heads(p, x, env):
+    """On three or four devices, their two key-value heads are repeated."""
+    return _fused(p, x)
 
 
 @layer(branches=(4, WIDTH, WIDTH))

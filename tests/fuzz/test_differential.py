@@ -24,7 +24,7 @@ def parse_seeds(text):
 
 
 @pytest.mark.parametrize("seed", parse_seeds(os.environ.get("FUZZ_SEEDS", "2:6")))
-def test_a_random_step_equals_one_device(seed):
+def test_a_random_step_equals_one_device(cudnn_on_cpu, seed):
     program, layout = draw(seed)
     verdict = compare(program, layout)
     if verdict.is_fault and os.environ.get("FUZZ_SHRINK") != "0":

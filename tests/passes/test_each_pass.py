@@ -111,6 +111,13 @@ def experts(w, batch):
     return jnp.einsum("ted,edf->etf", batch, w)
 
 
+def sorted_product(w, batch):
+    keys = batch.argmax(-1)
+    order = jnp.argsort(keys)
+    return lax.ragged_dot(batch[order], w, jnp.bincount(keys, length=8))[jnp.argsort(order)]
+
+
+SORTED = shaped(8, 8, 8), shaped(512, 8)
 LAYERS, TRAIN = ([W, W], BATCH), training(mlp)
 BY_EXPERT = ash.ExpertParallel("dp", "w")
 
@@ -128,6 +135,24 @@ CASES = {
         (DP,),
         r"= shard_map",
         r"enter_shard_map.*\n.*= sin.*\n.*leave_shard_map",
+    ),
+    "unsort": Case(sorted_product, SORTED, (), r"= sort", r"= routed-dot"),
+    "exchange_rows": Case(
+        lambda w, batch: training(sorted_product)(w, batch),
+        SORTED,
+        (BY_EXPERT,),
+        r"Partial\(sum over dp\) = routed-dot",
+        r"\[dp, -, -\] = routed-dot",
+    ),
+    "sort_rows": Case(
+        sorted_product,
+        SORTED,
+        (BY_EXPERT,),
+        r"routed-dot.*\)\n",
+        r"routed-dot.*operand 0 is sorted",
+    ),
+    "tile_products": Case(
+        sorted_product, SORTED, (DP,), r"expected_rows=256}", r"expected_rows=256 tiling="
     ),
     "track_indices": Case(
         lambda x, i: x[jnp.arange(4), i],

@@ -1,4 +1,4 @@
-"""cuDNN's attention. To run on a CPU, its kernels are replaced by the arithmetic that they do."""
+"""cuDNN's attention."""
 
 import functools
 import re
@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
 
 import autoshard as ash
@@ -17,52 +16,6 @@ from tests.support import DP, assert_same, integers, normal
 
 ROWS, LENGTH, HEADS, WIDTH = 4, 6, 4, 8
 BY_HEADS = ash.Place({"weights.q": P(None, "tp")})
-
-
-def plain_attention(q, k, v, bias, q_lengths, kv_lengths, *, scale, mask_type, layout, **_):
-    """The result, and each query's log of its softmax's denominator. Rounds nowhere."""
-    to_btnh = (lambda x: x.swapaxes(1, 2)) if layout else (lambda x: x)
-    q, k, v = map(to_btnh, (q, k, v))
-    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    scores = jnp.einsum("btnh,bsnh->bnts", q, k) * scale + (bias if bias.size else 0)
-    if "CAUSAL" in mask_type.name:
-        scores = jnp.where(jnp.tri(LENGTH, dtype=bool), scores, -1e9)
-    if "PADDING" in mask_type.name:
-        scores = jnp.where(jnp.arange(LENGTH) < kv_lengths[:, None, None, None], scores, -1e9)
-        q_mask = jnp.arange(LENGTH)[:, None] < q_lengths[:, None, None, None]
-    else:
-        q_mask = 1
-    mixed = jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores) * q_mask, v)
-    return to_btnh(mixed), jax.nn.logsumexp(scores, -1)
-
-
-def plain_forward(*operands, is_training, **params):
-    return plain_attention(*operands[:6], **params)[: 1 + is_training]
-
-
-def plain_backward(*operands, variadic_args, **params):
-    """Uses the saved results too, so that it is wrong if they come from another row or head."""
-    statistics, out, cotangent = operands[10:13]
-
-    def forward(*differentiated):
-        return plain_attention(*differentiated, *operands[4:6], **params)
-
-    (own_out, own_statistics), pull = jax.vjp(forward, *operands[:4])
-    gradients = pull((cotangent + out - own_out, statistics - own_statistics))
-    return gradients[: 3 + variadic_args[1]]
-
-
-@pytest.fixture
-def cudnn_on_cpu(monkeypatch):
-    """In float32, which the real kernel refuses, so that the usual tolerance holds."""
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91100)
-    monkeypatch.setattr(cudnn, "check_layout", lambda *_: None)
-    monkeypatch.setattr(cudnn, "get_large_negative_number", lambda _: jnp.float32(-1e9))
-    for primitive, plain in (
-        (cudnn._dot_product_attention_fwd_p, plain_forward),
-        (cudnn._dot_product_attention_bwd_p, plain_backward),
-    ):
-        mlir.register_lowering(primitive, mlir.lower_fun(plain), platform="cpu")
 
 
 def problem(kv_heads=2, bias=None, mask=None, lengths=False, dtype=np.float32):

@@ -7,6 +7,7 @@ window in front, or stacked by layer or expert.
 from collections.abc import Collection
 
 from autoshard.ir.graph import Value
+from autoshard.ir.grouped import GROUPED_PRODUCTS
 from autoshard.ir.operations import CAST, RESHAPES
 from autoshard.ir.origin import Phase
 from autoshard.passes.analysis.dimensions import Visit, walk
@@ -70,7 +71,7 @@ class WeightDims:
         op = use.node.op
         assert op is not None
         has_batch = op.name == "dot_general" and bool(op.params["dimension_numbers"][1][0])
-        return has_batch or op.name == "ragged_dot_general"
+        return has_batch or op.name in GROUPED_PRODUCTS
 
     def candidates(self, weight: Value, style: str) -> list[int]:
         """The dimensions that "column", "row" or "vocab" could split, best first."""

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from autoshard.ir.flops import ATTENTION
 from autoshard.ir.forms import Form, Forms, padded_form
 from autoshard.ir.graph import Op, Use, Value
+from autoshard.ir.operations import Intrinsic
 from autoshard.ir.placement import Axes, divides
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.analysis.flow import Node, NodeKind
@@ -17,6 +18,7 @@ from autoshard.passes.forms.dimensions import JOINS, Dimension, Side
 from autoshard.passes.forms.masks import Mask, Sharing, masks_for
 from autoshard.passes.forms.positions import INDEXING, looked_up_factors
 from autoshard.passes.forms.storage import state_nodes
+from autoshard.rules.ragged import routed_factors
 
 _RESIZABLE = frozenset(
     {"reshape", "broadcast_in_dim", "slice", "dynamic_slice", "empty", "iota", "random_bits"}
@@ -30,6 +32,8 @@ def _takes_form(node: Node, factor: int, form: Form) -> bool:
     rule = node.rule
     if rule.local is not None and node.name not in _RESIZABLE:
         return False
+    if node.op and node.name == Intrinsic.ROUTED_DOT:
+        return factor != routed_factors(node.op, rule)[1]  # The rows name their groups by position.
     is_summed = factor in rule.reductions
     if rule.is_opaque and is_summed and node.name not in ATTENTION:
         return form.size == form.length  # Nothing is known that it would sum as nothing.

@@ -8,6 +8,7 @@ import numpy as np
 
 from autoshard.ir.flops import ATTENTION
 from autoshard.ir.forms import Form, Forms
+from autoshard.ir.operations import Intrinsic
 from autoshard.passes.analysis.flow import Node
 from autoshard.rules.gather_scatter import SCATTERS
 from autoshard.rules.rule import dim_of
@@ -66,7 +67,13 @@ def masks_for(
 ) -> Iterator[tuple[int, Mask]]:
     """Each operand and its masks, of a node whose factors and operands have these forms."""
     rule, major = node.rule, sharing.major if sharing else None
-    for factor, reduction in rule.reductions.items():
+    reductions = dict(rule.reductions)
+    if node.name == Intrinsic.ROUTED_DOT and rule.operands[2][0]:
+        # A row whose group is negative is left out, whatever it holds.
+        reductions.pop(rule.operands[2][0][0], None)
+        if (rows := operands[2][0]) is not None and (rows.has_padding or rows.has_copies):
+            yield 2, Mask(0, "max", rows.has_copies and rule.operands[2][0][0] in rule.reductions)
+    for factor, reduction in reductions.items():
         is_kept = all(any(factor in own for own in dims) for dims in rule.results)
         if (form := factors[factor]) is None or is_kept:
             continue

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from autoshard.ir.collectives import COLLECTIVES, SUMS, Move
-from autoshard.ir.graph import Attributes, Change, Graph, Op, ShardOf, Value
+from autoshard.ir.graph import Attributes, Change, Graph, Op, ShardOf, Use, Value
 from autoshard.ir.operations import Intrinsic, cast
 from autoshard.ir.origin import Origin
 from autoshard.ir.placement import Placement
@@ -18,7 +18,10 @@ from autoshard.ir.rewriting import without_dead_ops, work_key
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.compilation import Compilation
 from autoshard.passes.partition.exchange import write_take
+from autoshard.passes.partition.ring import write_ring
 from autoshard.passes.partition.routes import Route, find_route
+from autoshard.passes.partition.sorted_versions import SortedVersions, with_room
+from autoshard.passes.partition.writer import LocalWriter
 from autoshard.passes.sharding.layout import Layout
 from autoshard.rules.manual import EDGES
 
@@ -35,6 +38,7 @@ class _Partitioner:
         self._producers: dict[Value, Op] = {}
         self._emitted: dict[Hashable, tuple[Value, ...]] = {}
         self._zeros: set[Value] = set()
+        self._sorted = SortedVersions(layout, self._writer, self._plain)
         self.timed: dict[Value, Placement] = {}
 
     def run(self, graph: Graph, owner: Op | None) -> Graph:
@@ -44,16 +48,25 @@ class _Partitioner:
             self._partition(op)
         needed = self._layout.needed
         outputs = [
-            self._fetch(value, needed[graph, i], owner, i) for i, value in enumerate(graph.outputs)
+            self._fetch((graph, i), value, needed[graph, i], owner)
+            for i, value in enumerate(graph.outputs)
         ]
         return without_dead_ops(Graph(inputs, tuple(self._ops), tuple(outputs)))
 
     def _local(self, value: Value, placement: Placement) -> Value:
-        return value.like(placement.local_shape(value.shape, self._layout.sizes))
+        whole = with_room(value, self._layout.made_sorted.get(value), self._layout.sizes)
+        return value.like(placement.local_shape(whole.shape, self._layout.sizes))
+
+    def _writer(self, origin: Origin) -> LocalWriter:
+        return LocalWriter(lambda op: self._emit(op, work_key(op)), origin)
 
     def _define(self, values: tuple[Value, ...], locals_: tuple[Value, ...]) -> None:
         for value, local in zip(values, locals_, strict=True):
-            self._versions[value] = {self._layout.of(value): local}
+            if value in self._layout.made_sorted:
+                self._sorted.made[value] = local
+            else:
+                self._versions[value] = {self._layout.of(value): local}
+                self._sorted.note_groups(value, self._producers.get(value))
             self._note_time(local, self._layout.of(value))
 
     def _note_time(self, local: Value, placement: Placement) -> None:
@@ -80,9 +93,17 @@ class _Partitioner:
                 _Partitioner(layout, self._routes, op.origin).run(r, op) for r in regions
             )
         local = op.rewired(inputs, tuple(map(self._local, op.outputs, made)), regions)
+        if op.name == Intrinsic.ROUTED_DOT:
+            self._define(op.outputs, (self._sorted.multiply(op, local),))
+            return
+        if op.attributes.in_ring:
+            out = self._writer(op.origin)
+            self._define(op.outputs, tuple(write_ring(out, local, needed[0], layout.sizes)))
+            return
         key = work_key(local)
         if (rule := layout.rules.get(op)) is not None and rule.local is not None:
-            local.attributes = op.attributes._replace(shard_of=ShardOf(op, needed, made))
+            whole = self._sorted.as_held(op)
+            local.attributes = op.attributes._replace(shard_of=ShardOf(whole, needed, made))
         outputs = self._emit(local, None if key is None else (key, needed, made))
         self._define(op.outputs, outputs)
         if op.name == "broadcast_in_dim" and self._is_zero(inputs[0]):
@@ -111,7 +132,7 @@ class _Partitioner:
     def _operand(self, op: Op, index: int, goal: Placement) -> Value:
         value, narrow = op.inputs[index], self._layout.travels_as.get((op, index))
         if narrow is None:
-            return self._fetch(value, goal, op, index)
+            return self._fetch((op, index), value, goal, op)
         stored = self._layout.of(value)
         shard = self._cast(self._versions[value][stored], narrow, op.origin)
         arrived = self._travel(value, {stored: shard}, goal, op, index)
@@ -135,9 +156,19 @@ class _Partitioner:
             self._routes[key] = find_route(*key, self._layout.sizes, self._layout.scattered_early)
         return self._routes[key]
 
-    def _fetch(self, value: Value, goal: Placement, user: Op | None, index: int) -> Value:
+    def _fetch(self, use: Use, value: Value, goal: Placement, user: Op | None) -> Value:
+        if user is not None and (held := self._layout.needed_sorted.get(use)):
+            return self._sorted.fetch(value, goal, held, user, use[1])
+        return self._plain(value, goal, user, use[1])
+
+    def _plain(self, value: Value, goal: Placement, user: Op | None, index: int) -> Value:
+        """`value` placed as `goal`, with its rows in their own order."""
         if value.literal is not None:
             self._versions.setdefault(value, {Placement(()): value})
+        elif value not in self._versions:
+            local = self._sorted.unsorted(value, user or self._producers[value])
+            self._versions[value] = {self._layout.of(value): local}
+            self._note_time(local, self._layout.of(value))
         versions = self._versions[value]
         return versions.get(goal) or self._travel(value, versions, goal, user, index)
 

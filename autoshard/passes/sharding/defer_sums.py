@@ -41,14 +41,16 @@ class _AxisSums:
         self._arrivals: dict[Node, set[int]] = defaultdict(set)
 
     def _factor(self, node: Node) -> int | None:
-        return next((f for f, axes in enumerate(self._splits[node]) if self._axis in axes), None)
+        """None too where the axis is on two, and so exchanges a routed product's rows."""
+        factors = [f for f, axes in enumerate(self._splits[node]) if self._axis in axes]
+        return factors[0] if len(factors) == 1 else None
 
     def _is_split(self, value: Value) -> bool:
         producer = self._flow.producers.get(value)
         if producer is None or self._arrivals.get(producer):
             return False
-        factor, dims = self._factor(producer), producer.rule.results[producer.outputs.index(value)]
-        return any(factor in factors for factors in dims)
+        split, dims = self._splits[producer], producer.rule.results[producer.outputs.index(value)]
+        return any(self._axis in split[factor] for factors in dims for factor in factors)
 
     def _only_linear_use(self, value: Value) -> tuple[Node, int] | None:
         """The node that could take `value` as a partial sum, and which operand it is there."""

@@ -1,8 +1,9 @@
 """The outcome of propagation: where each value is made, and where each use needs it."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,31 @@ from autoshard.rules.rule import Rule
 _SCALAR = Placement(())
 
 
+class Routing(NamedTuple):
+    """One way to sort each device's rows.
+
+    Attributes:
+        groups: Stands for the rows' groups, of which there are `group_count`.
+        rows: The axes that split the rows.
+        apart: Those that split the groups, and not the rows.
+        exchanged: Those that split both, and so along which rows are sent to their groups.
+    """
+
+    groups: Hashable
+    group_count: int
+    rows: Axes
+    apart: Axes
+    exchanged: Axes
+
+
+class Sorted(NamedTuple):
+    """An array's dimension that holds sorted rows. A use that `is_summed` needs spare ones zero."""
+
+    routing: Routing
+    dim: int
+    is_summed: bool = False
+
+
 @dataclass(eq=False)
 class Layout:
     """Placements by value and by use.
@@ -24,6 +50,9 @@ class Layout:
     Attributes:
         travels_as: The uses whose value is rounded to a narrower dtype on its way.
         scattered_early: The axes over which each micro-batch scatters its own part of a sum.
+        groups: The values that hold the groups of some routing.
+        made_sorted: The values whose rows are made in a routing's order. `needed_sorted` has the
+            uses that take them so.
     """
 
     sizes: AxisSizes
@@ -32,6 +61,9 @@ class Layout:
     needed: dict[Use, Placement]
     travels_as: dict[Use, np.dtype] = field(default_factory=dict)
     scattered_early: Axes = ()
+    groups: dict[Value, Hashable] = field(default_factory=dict)
+    made_sorted: dict[Value, Sorted] = field(default_factory=dict)
+    needed_sorted: dict[Use, Sorted] = field(default_factory=dict)
 
     def of(self, value: Value) -> Placement:
         return self.made.get(value, _SCALAR)

@@ -63,6 +63,8 @@ def _first_open_factor(node: Node, axis: str) -> int:
     if axis == TIME and node.op and node.op.params.get("crosses"):
         # Micro-batches have no neighbours to exchange with. A take's blocks are its first factor.
         return int(any(dims[node.op.params["dim"]] for dims in node.rule.operands if dims))
+    if axis == TIME and node.op and node.op.attributes.in_ring:
+        return 1  # Nor have they a ring.
     is_edge = node.name in EDGES
     return sum(map(bool, node.op.params["dims"])) if node.op and is_edge else 0
 

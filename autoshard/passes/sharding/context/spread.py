@@ -9,14 +9,20 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from autoshard.errors import ShardingError
+from autoshard.ir.flops import ATTENTION
 from autoshard.ir.graph import Value
-from autoshard.ir.placement import divides, group_size
+from autoshard.ir.placement import Shape, divides, group_size
 from autoshard.passes.analysis.flow import Node, NodeKind
 from autoshard.passes.compilation import Compilation
 from autoshard.passes.sharding.context.attention import guide_attention
+from autoshard.passes.sharding.context.fused import guide_kernels, reshaped_kernels
 from autoshard.passes.sharding.propagate import later_order
 from autoshard.passes.sharding.propagation import Arriving, AxisPropagation, Guide, Splits
 from autoshard.rules.rule import dim_of, major_factor
+
+
+def _attended_shapes(kernel: Node) -> tuple[Shape, ...]:
+    return tuple(value.shape for value in kernel.inputs[:10])
 
 
 class _ContextSpread(AxisPropagation):
@@ -24,12 +30,14 @@ class _ContextSpread(AxisPropagation):
 
     Attributes:
         scores: The products of two sequences, with their factors.
+        kernels: Fused attention that would need whole sequences.
     """
 
     def __init__(self, step: Compilation, splits: Splits, axis: str, guide: Guide) -> None:
         """Spreads `axis` from the batch's sequences, into `splits`."""
         super().__init__(step.flow, splits, step.constraints, axis, later_order(step), step.sizes)
         self.scores: dict[Node, tuple[int, ...]] = {}
+        self._across: set[tuple[Shape, ...]] = set()
         self.is_divisible = False
         nodes = step.flow.nodes
         weights = (nodes[index] for index in step.inputs.weights if nodes[index] in self._options)
@@ -40,6 +48,9 @@ class _ContextSpread(AxisPropagation):
         for node, dim in seeds.items():
             self._mark(node.outputs[0], dim)
         self.spread_batch(seeds, {}, ())
+        # A backward kernel is split as its forward one, though its residuals arrive otherwise.
+        reached = (node for node in nodes if node.name in ATTENTION and node in self._decided)
+        self.kernels = [node for node in reached if _attended_shapes(node) in self._across]
 
     def _mark(self, value: Value, dim: int) -> None:
         self.split_dim[value] = dim
@@ -65,6 +76,8 @@ class _ContextSpread(AxisPropagation):
 
         A kernel, a sort or a pooling needs whole sequences, and may split something else.
         """
+        if node.name in ATTENTION and not node.rule.fallback:
+            self._across.add(_attended_shapes(node))
         index, lost = max(arriving, key=lambda each: self._is_even(node, *each))
         operand, is_even = node.inputs[index], self._is_even(node, index, lost)
         factors = self._options[node].operand_factors[index][: None if is_even else 1]
@@ -83,11 +96,12 @@ class _ContextSpread(AxisPropagation):
                 self._mark(value, dim)
 
 
-def split_context(step: Compilation) -> None:
+def split_context(step: Compilation) -> bool:
     """Spreads the context axes from the batch's sequences, and decides how attention is split.
 
     Input: `step.splits`, and `step.annotations.sequences`.
-    Output: `step.splits` with those axes.
+    Output: `step.splits` with those axes. Or, if fused attention needs repeated heads or a ring, a
+    graph that has them, and True.
     Example: with `x [-, cp, -]`, the scores `x @ x.mT` keep their queries split, as `[-, cp, -]`.
     """
     assert step.request.context is not None
@@ -104,8 +118,15 @@ def split_context(step: Compilation) -> None:
             f"{label} cannot split a sequence of length {length} over {devices} devices, since the "
             "step only takes short slices of it. Change the axis's size, or pass dim=."
         )
+    if graph := reshaped_kernels(step, trial.kernels, devices):
+        step.start_over(graph)
+        return True
     guide = guide_attention(step.lineage, trial.scores, step.splits, step.sizes, devices)
+    fused = guide_kernels(step, trial.kernels, devices)
+    guide.factors |= fused.factors
+    guide.seen_as |= fused.seen_as
     for axis in axes:
         spread = _ContextSpread(step, step.splits, axis, guide)
         if axis not in step.request.storage_axes:
             spread.spread_annotations()
+    return False

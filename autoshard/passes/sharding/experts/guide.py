@@ -7,11 +7,15 @@ cannot enter them, and the change between the two is the dispatch or the combine
 from collections.abc import Mapping
 
 from autoshard.ir.graph import Value
+from autoshard.ir.grouped import GROUPED_PRODUCTS, Grouped, grouped_kind
+from autoshard.ir.operations import Intrinsic
+from autoshard.ir.placement import divides, group_size
 from autoshard.passes.analysis.flow import Node
 from autoshard.passes.analysis.lineage import Lineage, is_lookup, is_product
 from autoshard.passes.compilation import Compilation
 from autoshard.passes.sharding.experts.leaves import STACK_OF_MATRICES
 from autoshard.passes.sharding.propagation import Guide
+from autoshard.rules.ragged import routed_factors
 from autoshard.rules.rule import major_factor
 
 
@@ -30,9 +34,20 @@ def _guide(lineage: Lineage, dims: Mapping[Value, int], devices: int) -> Guide:
                 guide.factors[node] = factor
     for node in lineage.flow.nodes:
         # The gradient of a ragged product's weights: no operand has their leading dimension.
-        if node.name == "ragged_dot_general" and tuple(sorted(node.outputs[0].shape)) in stacks:
+        if node.name in GROUPED_PRODUCTS and tuple(sorted(node.outputs[0].shape)) in stacks:
             guide.factors.setdefault(node, major_factor(node.rule.results[0], 0))
     return guide
+
+
+def _keep_rows_split(guide: Guide, parts: int) -> None:
+    """Lets the batch's split through routed products. `exchange_rows` adds the experts' later."""
+    for node, factor in list(guide.factors.items()):
+        if node.op and node.name == Intrinsic.ROUTED_DOT:
+            rows, groups = routed_factors(node.op, node.rule)
+            if factor == groups and rows is not None and divides(node.rule.sizes[rows], parts):
+                guide.factors[node] = rows
+                if grouped_kind(node.op) is Grouped.SUM_OUTER:
+                    guide.seen_as[node.outputs[0]] = 0
 
 
 def guide_experts(step: Compilation) -> None:
@@ -44,6 +59,26 @@ def guide_experts(step: Compilation) -> None:
     """
     for axis, dims in step.annotations.experts.items():
         step.guides[axis] = _guide(step.lineage, dims, step.sizes[axis])
+        if step.target.lowering == "shard_map":
+            _keep_rows_split(step.guides[axis], group_size(step.batch_axes, step.sizes))
+
+
+def exchange_rows(step: Compilation) -> None:
+    """Splits the groups of routed products over the expert axes, which their rows are on already.
+
+    Input: `step.splits` and `step.guides`.
+    Output: splits with such an axis on both factors, so that rows travel and experts stay.
+    Example: `routed-dot(x [ep, -], w, keys [ep])` takes `w` as `[ep, -, -]`.
+    """
+    for axis in step.annotations.experts:
+        for node, factor in step.guides[axis].factors.items():
+            if not (node.op and node.name == Intrinsic.ROUTED_DOT):
+                continue
+            (rows, groups), split = routed_factors(node.op, node.rule), list(step.splits[node])
+            if rows is not None and groups is not None and factor == rows and axis in split[rows]:
+                split[groups] += (axis,)
+                if node.rule.fits(tuple(split), step.sizes):
+                    step.splits[node] = tuple(split)
 
 
 def work_on_weights(lineage: Lineage, dims: Mapping[Value, int]) -> set[Node]:
