@@ -7,7 +7,9 @@ from jax.interpreters import mlir
 from autoshard.compat import cudnn_attention as cudnn
 
 
-def plain_attention(q, k, v, bias, q_lengths, kv_lengths, *, scale, mask_type, layout, **_):
+def plain_attention(
+    q, k, v, bias, q_lengths, kv_lengths, *, scale, mask_type, layout, sliding_window_length, **_
+):
     """The result, and each query's log of its softmax's denominator. Rounds nowhere."""
     to_btnh = (lambda x: x.swapaxes(1, 2)) if layout else (lambda x: x)
     q, k, v = map(to_btnh, (q, k, v))
@@ -15,6 +17,8 @@ def plain_attention(q, k, v, bias, q_lengths, kv_lengths, *, scale, mask_type, l
     scores = jnp.einsum("btnh,bsnh->bnts", q, k) * scale + (bias if bias.size else 0)
     if "CAUSAL" in mask_type.name:
         scores = jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, -1e9)
+    if sliding_window_length:
+        scores = jnp.where(jnp.tri(q.shape[1], k=-sliding_window_length, dtype=bool), -1e9, scores)
     if "PADDING" in mask_type.name:
         scores = jnp.where(jnp.arange(k.shape[1]) < kv_lengths[:, None, None, None], scores, -1e9)
         q_mask = jnp.arange(q.shape[1])[:, None] < q_lengths[:, None, None, None]

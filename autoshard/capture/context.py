@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from autoshard.capture.folding import lowering_platform
 from autoshard.ir.leaves import Leaf
@@ -28,9 +28,10 @@ class Context:
         self.notes: dict[str, None] = {}
 
     @classmethod
-    def without_mesh(cls) -> "Context":
-        """For code that names no axis and no platform."""
+    def without_mesh(cls, platform: str) -> "Context":
+        """For code that names no axis."""
         context = object.__new__(cls)
+        context.abstract_mesh, context.platform = AbstractMesh((), ()), platform
         context.sizes, context.pmap_axes, context.absent_axes, context.notes = {}, (), {}, {}
         return context
 

@@ -329,13 +329,13 @@ class GraphBuilder:
 
 
 def traced_ops(
-    function: Callable[..., Any], inputs: Values, origin: Origin
+    function: Callable[..., Any], inputs: Values, origin: Origin, platform: str = "cpu"
 ) -> tuple[list[Op], Values]:
     """The operations and results of a pass's own `function`, which names no axis, on `inputs`."""
     types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         closed = jax.make_jaxpr(function)(*types)
-    builder = GraphBuilder(Context.without_mesh(), math.inf)
+    builder = GraphBuilder(Context.without_mesh(platform), math.inf)
     outputs = builder.inline(closed, inputs, Origin())
     return [dataclasses.replace(op, origin=origin) for op in builder.ops], outputs
 

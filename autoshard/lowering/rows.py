@@ -11,7 +11,7 @@ from autoshard.ir.graph import Op
 from autoshard.ir.grouped import Grouped, count_groups, grouped_kind
 from autoshard.ir.placement import Axes
 from autoshard.lowering.moves import as_plain_bits
-from autoshard.passes.partition.routing import sort_by_slot, take_rows, zero_from
+from autoshard.passes.partition.routing import keep_first, sort_by_slot, take_rows
 
 
 class _Ends(NamedTuple):
@@ -79,4 +79,4 @@ def run_routed(op: Op, group_axes: Axes, x: Any, y: Any, groups: Any) -> Any:
     sizes, x = counts.ravel()[:-1], take_rows(x, order)
     if grouped_kind(op) is Grouped.SUM_OUTER:
         return bind(op.primitive, [x, take_rows(y, order), sizes], op.params)
-    return take_rows(zero_from(bind(op.primitive, [x, y, sizes], op.params), sizes.sum()), inverse)
+    return take_rows(keep_first(bind(op.primitive, [x, y, sizes], op.params), sizes.sum()), inverse)

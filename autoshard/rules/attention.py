@@ -35,13 +35,16 @@ def is_causal(op: Op) -> bool:
 
 
 def ring_blocks(op: Op) -> int:
-    """The most devices that could form a ring. It takes no bias, lengths or window."""
+    """The most devices that could form a ring. It takes no bias, lengths or window.
+
+    JAX trains only on even lengths, and under a causal mask each device has two blocks.
+    """
     queries, keys = (value.shape[sequence_dim(op)] for value in op.inputs[:2])
     if op.params["sliding_window_length"] or any(value.size for value in op.inputs[3:10]):
         return 1
-    if is_causal(op):
-        return queries // 2 if queries == keys and queries % 2 == 0 else 1
-    return math.gcd(queries, keys) if op.params["mask_type"].name == "NO_MASK" else 1
+    is_possible = queries == keys if is_causal(op) else op.params["mask_type"].name == "NO_MASK"
+    blocks, left_over = divmod(math.gcd(queries, keys), 4 if is_causal(op) else 2)
+    return blocks if is_possible and not left_over else 1
 
 
 def _why_whole(op: Op) -> str | None:

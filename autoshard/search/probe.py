@@ -6,6 +6,7 @@ Which arrays a role splits hardly depends on its axis's size, so one probe serve
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.placement import Placement
 from autoshard.passes.compilation import Compilation
 from autoshard.passes.compile import run_passes
+from autoshard.passes.forms.dimensions import Dimensions
+from autoshard.passes.forms.sharing import sharable
 from autoshard.passes.request import Request, Target
 from autoshard.passes.sharding.layout import Layout
 from autoshard.passes.sorting.regions import has_routed_products, sort_rows
@@ -35,6 +38,8 @@ from autoshard.strategies import (
 )
 
 ROWS, TENSOR, CONTEXT, EXPERTS = "<rows>", "<tensor>", "<context>", "<experts>"
+_RANK_WITH_GROUPS = 5
+"""Of attention's arrays that have both key-value heads and their groups of query heads."""
 Roles = Sequence[tuple[AxisStrategy, int]]
 """Strategies, each with a number that its axis must divide."""
 
@@ -119,6 +124,10 @@ class Probe:
         if has_routed_products(step):
             sort_rows(step)
         self._sorting = step.layout
+        self._dimensions = Dimensions(
+            step.lineage, [self.graph.inputs[i] for i in step.inputs.model]
+        )
+        self._sharable = functools.cache(functools.partial(sharable, self._dimensions))
         step.local = step.graph  # As on one device.
         self.kinds = find_kinds(step)
         self.spread = functools.cache(self._spread)
@@ -165,8 +174,18 @@ class Probe:
             for value in (*op.inputs, *op.outputs)
         }
 
+    def _tensor_length(self, value: Value) -> int:
+        """Too few key-value heads are repeated, and then the query heads of each are split too."""
+        length, dim = self._length(value, TENSOR), self.tensor_dim(value)
+        if dim is None or len(value.shape) < _RANK_WITH_GROUPS:
+            return length
+        groups, of = self._sharable(self._dimensions.of(value, dim)), self._dimensions.of_values
+        return length * math.prod(
+            n for d, n in enumerate(value.shape) if of.get((value, d)) in groups
+        )
+
     def _spread(self, value: Value) -> Spread:
-        kind, tensor = self.kinds.get(value, ArrayKind.ACTIVATION), self._length(value, TENSOR)
+        kind, tensor = self.kinds.get(value, ArrayKind.ACTIVATION), self._tensor_length(value)
         rows, is_activation = bool(self._length(value, ROWS)), kind is ArrayKind.ACTIVATION
         return Spread(
             kind,

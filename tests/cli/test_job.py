@@ -72,7 +72,8 @@ def test_the_mixture_trains_with_its_experts_apart_as_on_one_device(make_config,
         expected = whole_step(*whole_state, job.batch(i))
         np.testing.assert_allclose(job.step(*state, job.batch(i)), expected, rtol=1e-4, atol=1e-5)
     reasons = [collective.reason for collective in job.step.plan(*state, job.batch(0)).collectives]
-    assert sum("their experts" in reason for reason in reasons) == 4
+    # Tokens and results go each way. Remat makes the tokens again, and sends them once more.
+    assert sum("their experts" in reason for reason in reasons) == 4 + (remat != "none")
 
 
 @pytest.mark.slow

@@ -45,7 +45,7 @@ def shapes(heads, kv_heads, dim=DIM, depth=DEPTH):
 def checked(attention, heads, kv_heads, mesh, *strategies, rows=1, wrap=lambda layer: layer):
     """Compares an update with plain attention's on one device, and returns the plan."""
     sizes = shapes(heads, kv_heads)
-    params, batch = dict(zip(sizes, weights(*sizes.values()), strict=True)), normal(rows, 48, DIM)
+    params, batch = dict(zip(sizes, weights(*sizes.values()), strict=True)), normal(rows, 64, DIM)
     step = ash.parallelize(ash.make_mesh(mesh), CP, *strategies)(sgd(loss_of(attention, wrap=wrap)))
     assert_same(step(params, batch), jax.jit(sgd(loss_of(attention, "xla")))(params, batch))
     return step.plan(params, batch)
@@ -91,6 +91,27 @@ def test_heads_that_dont_divide_take_a_ring(cudnn_on_cpu, name):
     assert {c.kind for c in plan.collectives} == {"collective-permute", "all-reduce"}
     if not plan.pipeline:
         assert_plan_is_true(plan)
+
+
+def windowed(q, k, v, implementation):
+    options = {"local_window_size": (5, 0), "implementation": implementation}
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, **options)
+
+
+def to_a_few_keys(q, k, v, implementation):
+    return attend(q, k[:, :6], v[:, :6], implementation, is_causal=False)
+
+
+def biased(q, k, v, implementation):
+    bias = jnp.cos(q[:, None, :, 0, :1] - k[:, None, None, :, 0, 0])
+    return jax.nn.dot_product_attention(q, k, v, bias, implementation=implementation)
+
+
+@pytest.mark.parametrize("attention", [windowed, slow(to_a_few_keys), slow(biased)])
+def test_where_no_ring_applies_heads_are_padded(cudnn_on_cpu, attention):
+    plan = checked(attention, 6, 2, {"cp": 4})
+    local = plan._evidence.compilation.local
+    assert {op.inputs[0].shape[2] for op in local.walk() if "attention" in op.name} == {2}
 
 
 @pytest.mark.slow

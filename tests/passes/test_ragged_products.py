@@ -70,6 +70,18 @@ def test_tiles_on_split_rows_at_the_experts_and_in_a_local_map(tiles_of_eight):
     trained(loss_of(mapped), make_params(), BATCH, {"dp": 4}, DP)
 
 
+@pytest.mark.parametrize("extra", [jnp.diagonal, lambda w: jax.debug.print("{}", w[0, 0]) or 1.0])
+def test_a_local_map_may_do_anything_beside_its_product(extra):
+    def local(x, w):
+        return lax.ragged_dot(x, w, jnp.array([len(x), 0])) * extra(w[0])
+
+    check(
+        lambda w, batch: ash.local_map(local, "b _, _ _ _ -> b _")(batch, w),
+        normal(2, 4, 4),
+        normal(8, 4),
+    )
+
+
 def planned_product(chip, groups, width=4096, **options):
     typed = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
     mesh = ash.make_mesh({"dp": 1}, ash.virtual_devices(chip, 1))

@@ -11,7 +11,7 @@ from jax import lax
 import autoshard as ash
 from tests.passes.small_models import planned, trained, weights
 from tests.passes.sorted_mixtures import NEAR_MISSES, PARTS, TOP, Mixture
-from tests.support import DP, check, compiled_traffic, normal
+from tests.support import DP, check, compiled_traffic, dp2_tp4, normal
 
 EXPERTS, DIM, HIDDEN = 4, 8, 44
 EP = ash.ExpertParallel("ep", "**.experts")
@@ -95,6 +95,89 @@ def test_hidden_activations_stay_with_their_experts(name):
     assert f"{EXPERTS},{DIM},{HIDDEN}]" not in plan.compile()[0].as_text()
 
 
+ACTIVATIONS = {
+    "clipped": lambda h: jnp.clip(h, -0.5, 0.5),
+    "scaled": lambda h: h / lax.stop_gradient(jnp.abs(h).max()),
+    "adapted": lambda h: h * jnp.sin(h @ normal(HIDDEN, 1)),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_constants_statistics_and_small_products_run_at_the_experts(name):
+    layer = scanned(Mixture(activate=ACTIVATIONS[name]))
+    plan = trained(loss_of(layer), make_params(2), BATCH, {"ep": 4}, EP)
+    assert DIM in exchanged_widths(plan) and HIDDEN not in exchanged_widths(plan)
+
+
+def top_one(x, scores, experts):
+    keys = lax.approx_max_k(scores, 1)[1].ravel()
+    order, counts = jnp.argsort(keys), jax.nn.one_hot(keys, EXPERTS, dtype=int).sum(0)
+    return lax.ragged_dot(x[order // 1], experts, counts)[jnp.argsort(order)]
+
+
+def with_masked_padding(x, scores, experts):
+    keys = jnp.where(x[:, 0] > 0, scores.argmax(-1), EXPERTS)
+    order, counts = jnp.argsort(keys), jnp.bincount(keys, length=EXPERTS + 1)[:EXPERTS]
+    y = jnp.cos(lax.ragged_dot(x[order], experts, counts))
+    return jnp.where(jnp.arange(len(x))[:, None] < counts.sum(), y, 0)[jnp.argsort(order)]
+
+
+def choice_by_choice(x, scores, experts):
+    choice = lax.top_k(scores, TOP)[1]
+    order, counts = jnp.argsort(choice.T.ravel()), jax.nn.one_hot(choice, EXPERTS).sum((0, 1))
+    rows = jnp.broadcast_to(x, (TOP, *x.shape)).reshape(-1, DIM)[order]
+    y = lax.ragged_dot(rows, experts, counts.astype(int))[jnp.argsort(order)]
+    return y.reshape(TOP, len(x), -1).sum(0)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        with_masked_padding,
+        pytest.param(top_one, marks=slow),
+        pytest.param(choice_by_choice, marks=slow),
+    ],
+)
+def test_other_routings_sort_locally(mix):
+    def loss(params, batch):
+        x = batch.reshape(-1, DIM)
+        return mix(x, x @ params["router"], params["experts"]["up"]).mean() * params["shared"][0, 0]
+
+    assert sorts_locally(trained(loss, make_params(), BATCH, {"dp": 4}, DP))
+
+
+def test_indices_are_no_longer_promised_to_be_sorted():
+    def totals(batch):
+        keys = batch.argmax(-1)
+        order = jnp.argsort(keys)
+        return jax.ops.segment_sum(batch[order], keys[order], DIM, indices_are_sorted=True)
+
+    program = check(totals, normal(16, DIM)).compile()[0].as_text()
+    assert " sort(" not in program
+    assert (
+        "indices_are_sorted = true"
+        not in jax.jit(ash.parallelize(dp2_tp4(), DP)(totals)).lower(normal(16, DIM)).as_text()
+    )
+
+
+def test_what_equals_a_sorted_value_only_after_the_rewrite_stays_apart():
+    def compared(experts, places, batch):
+        keys = batch[:, :EXPERTS].argmax(-1)
+        order, counts = jnp.argsort(keys), jnp.bincount(keys, length=EXPERTS)
+        best = lax.ragged_dot(batch[order], experts, counts)[jnp.argsort(order)].argmax(1)
+        return jnp.where(best == lax.ragged_dot(batch, experts, counts).argmax(1), 1.0, 2.0)
+
+    def renumbered(experts, places, batch):
+        keys = batch[:, :EXPERTS].argmax(-1)
+        order = jnp.argsort(keys)
+        counts = (keys[order][:, None] == jnp.argsort(places)).sum(0)
+        return lax.ragged_dot(batch[order], experts, counts)[jnp.argsort(order)]
+
+    for function in (compared, renumbered):
+        check(function, normal(EXPERTS, DIM, 5), jnp.array([2, 0, 3, 1]), normal(16, DIM))
+
+
 def test_the_backward_scan_sends_no_token_a_second_time():
     layer = scanned(Mixture(bias="none"))
     plan = planned(loss_of(layer), make_params(2), BATCH, {"ep": 4}, EP)
@@ -142,7 +225,7 @@ COMBINED = {
 @pytest.mark.parametrize("name", COMBINED)
 def test_with_other_strategies(name):
     mesh, others, options = COMBINED[name]
-    loss = loss_of(scanned(Mixture(bias="none" if name == "padded rows" else "looked up")))
+    loss = loss_of(scanned(Mixture()))
     plan = trained(loss, make_params(2), BATCH, mesh, EP, *others, **options)
     if name != "jit":
         assert set(exchanged_widths(plan)) <= {DIM, 1} and DIM in exchanged_widths(plan)

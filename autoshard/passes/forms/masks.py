@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import GatherScatterMode
 
 from autoshard.ir.flops import ATTENTION
 from autoshard.ir.forms import Form, Forms
@@ -62,17 +63,35 @@ def _mixed_operands(node: Node) -> Sequence[int]:
     return range(len(node.inputs))
 
 
+def _dropping_indices(node: Node, operands: Sequence[Forms]) -> list[tuple[int, int]]:
+    """The operand and dimensions in which a negative index leaves a row out, whatever it holds.
+
+    Indices are smaller than the rows, and those may be with their experts.
+    """
+    if node.name == Intrinsic.ROUTED_DOT:
+        return [(2, 0)] if node.rule.operands[2][0] else []
+    if node.op is None or node.name != "scatter-add" or any(operands[0]):
+        return []
+    _, indices, updates = node.inputs
+    drops = node.op.params["mode"] != GatherScatterMode.CLIP and indices.dtype.kind == "i"
+    if not drops or indices.size >= updates.size or not indices.shape[-1]:
+        return []
+    summed = [[factor] for factor in node.rule.reductions]
+    return [(1, dim) for dim, factors in enumerate(node.rule.operands[1]) if [*factors] in summed]
+
+
 def masks_for(
     node: Node, factors: Sequence[Form | None], operands: Sequence[Forms], sharing: Sharing | None
 ) -> Iterator[tuple[int, Mask]]:
     """Each operand and its masks, of a node whose factors and operands have these forms."""
     rule, major = node.rule, sharing.major if sharing else None
     reductions = dict(rule.reductions)
-    if node.name == Intrinsic.ROUTED_DOT and rule.operands[2][0]:
-        # A row whose group is negative is left out, whatever it holds.
-        reductions.pop(rule.operands[2][0][0], None)
-        if (rows := operands[2][0]) is not None and (rows.has_padding or rows.has_copies):
-            yield 2, Mask(0, "max", rows.has_copies and rule.operands[2][0][0] in rule.reductions)
+    for operand, dim in _dropping_indices(node, operands):
+        factor, held = rule.operands[operand][dim][0], operands[operand][dim]
+        if held is not None and not held.has_copies and held.rows == 1:
+            reductions.pop(factor, None)
+            if held.has_padding:
+                yield operand, Mask(dim, "max")
     for factor, reduction in reductions.items():
         is_kept = all(any(factor in own for own in dims) for dims in rule.results)
         if (form := factors[factor]) is None or is_kept:

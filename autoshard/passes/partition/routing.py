@@ -17,6 +17,7 @@ from autoshard.ir.graph import Op, Purpose, Value
 from autoshard.ir.grouped import RAGGED_DOT, Grouped, grouped_kind
 from autoshard.ir.operations import Intrinsic
 from autoshard.ir.placement import AxisSizes, group_size
+from autoshard.passes.forms.masks import identity_of
 from autoshard.passes.partition.writer import LocalWriter
 from autoshard.passes.sharding.layout import Routing
 from autoshard.rules.gather_scatter import as_signed
@@ -44,9 +45,10 @@ def take_rows(x: Any, order: Any, dim: int = 0) -> Any:
     return jnp.take(x, order, dim, mode="clip", unique_indices=True)
 
 
-def zero_from(x: Any, count: Any, dim: int = 0) -> Any:
-    """`x` with zeros in all but its first `count` rows."""
-    return jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, dim) < count, x, jnp.zeros_like(x))
+def keep_first(x: Any, count: Any, dim: int = 0, reduction: str = "sum") -> Any:
+    """`x` with the identity of `reduction` in all but its first `count` rows."""
+    is_kept = lax.broadcasted_iota(jnp.int32, x.shape, dim) < count
+    return jnp.where(is_kept, x, identity_of(reduction, x.dtype))
 
 
 def _arriving(counts: Any, device: Any) -> list[Any]:
@@ -88,11 +90,13 @@ class RowSorter:
         x = self._exchange(out, x, dim, returns=True)
         return out.call(functools.partial(take_rows, dim=dim), x, self._inverse)[0]
 
-    def without_spare_rows(self, out: LocalWriter, x: Value, dim: int) -> Value:
-        """Zeroes the rows that no device has sent, which hold anything."""
+    def without_spare_rows(self, out: LocalWriter, x: Value, dim: int, reduction: str) -> Value:
+        """Puts an identity into the rows that no device has sent, which hold anything."""
         if not self._routing.exchanged:
             return x
-        return out.call(functools.partial(zero_from, dim=dim), x, self._filled)[0]
+        return out.call(
+            functools.partial(keep_first, dim=dim, reduction=reduction), x, self._filled
+        )[0]
 
     def multiply(self, out: LocalWriter, routed: Op) -> Value:
         """Writes a routed product of sorted operands as a ragged one."""
@@ -101,5 +105,5 @@ class RowSorter:
         (result,) = out.emit(ragged.marked(expected_rows=self._rows))
         if self._routing.apart and grouped_kind(routed) is not Grouped.SUM_OUTER:
             # The result is a partial sum, and a TPU leaves the rows of no group undefined.
-            (result,) = out.call(lambda y, sizes: zero_from(y, sizes.sum()), result, self._sizes)
+            (result,) = out.call(lambda y, sizes: keep_first(y, sizes.sum()), result, self._sizes)
         return result

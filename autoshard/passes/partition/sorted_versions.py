@@ -57,7 +57,7 @@ class SortedVersions:
         return self._sorter(routing, user).unsort(self._writer(user.origin), self.made[value], dim)
 
     def fetch(self, value: Value, goal: Placement, held: Sorted, user: Op, index: int) -> Value:
-        routing, dim, is_summed = held
+        routing, dim, reduction = held
         out, made = self._writer(user.origin), self._layout.made_sorted.get(value)
         if made == Sorted(routing, dim) and goal == self._layout.of(value):
             local = self.made[value]
@@ -65,8 +65,8 @@ class SortedVersions:
             local = self._sorter(routing, user).sort(
                 out, self._plain(value, goal, user, index), dim
             )
-        if is_summed:
-            local = self._sorter(routing, user).without_spare_rows(out, local, dim)
+        if reduction:
+            local = self._sorter(routing, user).without_spare_rows(out, local, dim, reduction)
         return local
 
     def multiply(self, routed: Op, local: Op) -> Value:

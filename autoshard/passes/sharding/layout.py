@@ -36,11 +36,15 @@ class Routing(NamedTuple):
 
 
 class Sorted(NamedTuple):
-    """An array's dimension that holds sorted rows. A use that `is_summed` needs spare ones zero."""
+    """An array's dimension that holds sorted rows.
+
+    Attributes:
+        reduction: Of a use that reduces over them. Spare rows must then hold its identity.
+    """
 
     routing: Routing
     dim: int
-    is_summed: bool = False
+    reduction: str | None = None
 
 
 @dataclass(eq=False)

@@ -52,6 +52,8 @@ def _of_integers(op: Op, known: Sequence[Bounds]) -> Bounds | None:
     match op.name:
         case "eq" | "ne" if high < least or most < low:
             return (int(op.name == "ne"),) * 2
+        case "eq" | "ne" if low == high == least == most:
+            return (int(op.name == "eq"),) * 2
         case "div" if low >= 0 and least > 0:
             return low // most, high // least
         case "rem" if low >= 0 and least > 0:
@@ -75,6 +77,8 @@ def _unchecked(op: Op, result: int, known: Sequence[Bounds | None]) -> Bounds | 
             return 0, op.inputs[0].shape[op.params["axes"][0]] - 1
         case "top_k":
             return (0, op.inputs[0].shape[op.params["axis"]] - 1) if result else known[0]
+        case "approx_top_k" if result:
+            return 0, op.inputs[0].shape[op.params["reduction_dimension"]] - 1
         case "sort":
             return known[result]
         case "constant" if op.outputs[0].size:

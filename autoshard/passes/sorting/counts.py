@@ -47,6 +47,8 @@ def _passed_on(op: Op, tally: Tally) -> Tally | None:
     if op.name == "reduce_sum" and tally.dim not in (axes := op.params["axes"]):
         dim = tally.dim - sum(axis < tally.dim for axis in axes)
         return Tally(tally.groups, dim, tally.most * math.prod(before[axis] for axis in axes))
+    if op.name == "slice" and len(before) == 1 and op.params["start_indices"] == (0,):
+        return tally if op.params["limit_indices"] == after else None  # Later groups are left out.
     is_last = tally.dim == len(before) - 1 and before[-1:] == after[-1:]
     if op.name == "reshape" and op.params["dimensions"] is None and is_last:
         return tally._replace(dim=len(after) - 1)
@@ -58,15 +60,25 @@ class Counts(Facts):
 
     Attributes:
         groups_of: For a tally, or what holds one in its parts, the rows' groups in the same graph.
+        transposed_keys: A sort's keys in this graph, by the term that they are a transpose of.
+            Counting either gives the same.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.groups_of: dict[Value, Value] = {}
+        self.transposed_keys: dict[Term, Value] = {}
+
+    def run(self, graph: Graph) -> Graph:
+        outside, self.transposed_keys = self.transposed_keys, {}
+        graph = super().run(graph)
+        self.transposed_keys = outside
+        return graph
 
     def _one_hot(self, op: Op) -> tuple[Value, Tally] | None:
         for groups, numbers in (op.inputs, op.inputs[::-1]):
-            if self.of(numbers).term.name == COUNTING and numbers.size in numbers.shape:
+            counts_up = self.of(numbers).term.name == COUNTING and not self.of(numbers).orders
+            if counts_up and numbers.size in numbers.shape:
                 dim = numbers.shape.index(numbers.size)
                 if groups.shape[dim : dim + 1] == (1,):
                     return groups, Tally(self.of(groups).term, dim, 1)
@@ -96,6 +108,8 @@ class Counts(Facts):
         if found is None or not _counts_exactly(op.outputs[0].dtype, found[1].most):
             return []
         (result,), (groups, tally) = op.outputs, found
+        if (keys := self.transposed_keys.get(tally.groups)) is not None:
+            groups, tally = keys, tally._replace(groups=self.of(keys).term)
         ops, (self.groups_of[result],) = traced_ops(_flattened, [groups], op.origin)
         self.known[result] = self.of(result)._replace(tally=tally)
         return ops

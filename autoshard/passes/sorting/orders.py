@@ -4,6 +4,7 @@ The step's own array is then the rewritten one with its rows permuted. Work on e
 so. Undoing the sort ends it, and so does a sum over the rows. Anything else would show the order.
 """
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -16,7 +17,7 @@ from jax import lax
 from autoshard.capture.jaxprs import traced_ops
 from autoshard.ir.graph import Graph, Obstacle, Op, OrderMatters, Value
 from autoshard.ir.grouped import RAGGED_DOT, arrays_of, grouped_kind
-from autoshard.ir.operations import Intrinsic, apply
+from autoshard.ir.operations import RESHAPES, Intrinsic, apply
 from autoshard.ir.origin import Origin
 from autoshard.passes.sorting import bounds
 from autoshard.passes.sorting.counts import Counts, never_falls
@@ -53,6 +54,10 @@ def _permuted_dim(value: Value, permuted: Permuted) -> int | None:
     return next(dims, None)
 
 
+def _is_one_number(value: Value, fact: Fact) -> bool:
+    return all(length == 1 or dim in fact.uniform for dim, length in enumerate(value.shape))
+
+
 def _takes_whole_rows(op: Op, rows: int) -> bool:
     """Whether a gather or scatter is `x[indices]`, on an `x` with so many rows."""
     windows, collapsed, targets, batch = op.params["dimension_numbers"][:4]
@@ -80,11 +85,12 @@ class Unsorter(Counts):
         self.sightings: list[Sighting] = []
         self.copies: set[Op] = set()
         self._repeated: dict[Term, tuple[Order, Value]] = {}
+        self._totals: dict[Term, Value] = {}
 
     def run(self, graph: Graph) -> Graph:
-        outside, self._repeated = self._repeated, {}
+        outside, self._repeated, self._totals = (self._repeated, self._totals), {}, {}
         graph = super().run(graph)
-        self._repeated = outside
+        self._repeated, self._totals = outside
         return graph
 
     def lose_track(self, op: Op, values: Sequence[Value]) -> None:
@@ -122,9 +128,11 @@ class Unsorter(Counts):
         ops, (made,) = traced_ops(function, inputs, op.origin)
         for new in ops:
             Facts.visit_plain(self, new)
+            self._note_uniform(new)
         (result,) = op.outputs
         permuted = Permuted(order, power, result.size // order.rows) if power else None
-        return [*ops, self._copy(op, made, result, Fact(self.of(made).term, permuted=permuted))]
+        fact = Fact(self.of(made).term, self.of(made).uniform, permuted)
+        return [*ops, self._copy(op, made, result, fact)]
 
     def _power(self, value: Value, order: Order, wanted: int) -> int | None:
         """How often its leading rows are permuted by `order`. Equal rows are so as `wanted`."""
@@ -160,6 +168,8 @@ class Unsorter(Counts):
             return None
         if not undone:
             self.sorts[order].append(op)
+            if facts[0].term.name == "transpose":
+                self.transposed_keys[facts[0].term.operands[0]] = op.inputs[0]
         copies = []
         for value, result, fact, power in zip(op.inputs, op.outputs, facts, powers, strict=True):
             total = (power or 0) + change
@@ -218,6 +228,7 @@ class Unsorter(Counts):
                 return self._shown(op)
         routed = op.rewired((*op.inputs[:2], self.groups_of[op.inputs[2]]))
         routed.name = Intrinsic.ROUTED_DOT
+        Facts.visit_plain(self, routed)
         if len(op.inputs) in with_rows:
             permuted = Permuted(order, 1, _stride(result, 0))
             self.known[result] = self.of(result)._replace(permuted=permuted)
@@ -236,6 +247,23 @@ class Unsorter(Counts):
             numbers = [op for op in ops if op.name == "cumsum"][-1].outputs[0]
             self._repeated[self.of(numbers).term] = order, self.groups_of[counts]
 
+    def _in_some_group(self, op: Op) -> list[Op] | None:
+        """`arange(rows) < counts.sum()` marks the sorted rows that the counts include."""
+        positions, total = map(self.of, op.inputs)
+        counts, (result,) = self._totals.get(total.term), op.outputs
+        if counts is None or positions.term.name != COUNTING or positions.orders or total.orders:
+            return None
+        order = self._grouping(counts, self.sorts)
+        if isinstance(order, Obstacle) or not order.rows == op.inputs[0].size == result.size:
+            return None
+        if not bounds.contains(bounds.of_dtype(counts.dtype), (0, order.rows)):
+            return None
+
+        def is_counted(groups: Any) -> Any:
+            return (groups < counts.size).reshape(result.shape)
+
+        return self._rewritten(op, is_counted, [self.groups_of[counts]], order, 1)
+
     def _number(self, op: Op) -> Value | None:
         """Gives the results their terms. Returns the case that a select is known to pick."""
         Facts.visit_plain(self, op)
@@ -249,6 +277,12 @@ class Unsorter(Counts):
     def _note_uniform(self, op: Op) -> None:
         facts = list(map(self.of, op.inputs))
         if op.name != "broadcast_in_dim" and not any(fact.uniform for fact in facts):
+            return
+        if op.name in RESHAPES and _is_one_number(op.inputs[0], facts[0]):
+            (result,) = op.outputs
+            self.known[result] = self.of(result)._replace(
+                uniform=frozenset(range(len(result.shape)))
+            )
             return
         rule = self._rule_of(op)
         varying = {
@@ -286,6 +320,8 @@ class Unsorter(Counts):
             if (dim := dim_of(dims, factors[0])) is not None:
                 moved = permuted._replace(stride=_stride(result, dim))
                 self.known[result] = self.of(result)._replace(permuted=moved)
+        if op.params.get("indices_are_sorted") and facts[1].permuted:
+            return [dataclasses.replace(op, params={**op.params, "indices_are_sorted": False})]
         return [op]
 
     def _in_order(self, op: Op) -> list[Op]:
@@ -322,6 +358,10 @@ class Unsorter(Counts):
             order, groups = found
             dtype = op.outputs[0].dtype
             return self._rewritten(op, lambda x: x.astype(dtype) + 1, [groups], order, 1)
+        if op.name == "lt" and (ops := self._in_some_group(op)):
+            return ops
+        if op.name == "reduce_sum" and op.inputs[0] in self.groups_of and not op.outputs[0].shape:
+            self._totals[self.of(op.outputs[0]).term] = op.inputs[0]
         if op.name == "slice" and op.inputs[0] in self.groups_of:
             self._expect_repeat(op.inputs[0])
         return [*self._in_order(op), *self.note_tally(op)]

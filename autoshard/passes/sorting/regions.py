@@ -13,11 +13,11 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from autoshard.ir.flops import PRODUCTS
+from autoshard.ir.flops import PRODUCTS, flops
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.grouped import arrays_of, count_groups
 from autoshard.ir.operations import Intrinsic
-from autoshard.ir.placement import Placement
+from autoshard.ir.placement import Placement, group_size
 from autoshard.passes.analysis.flow import Flow, Node, NodeKind
 from autoshard.passes.compilation import Compilation
 from autoshard.passes.sharding.layout import Layout, Routing, Sorted
@@ -28,8 +28,6 @@ from autoshard.rules.rule import dim_of
 
 _SORTED, _PLAIN = "sorted", "plain"
 _NEVER = 2**30
-_SUMMED_OPERAND = {"reduce_sum": 0, "scatter-add": 2}
-"""The sums over rows that may run on sorted ones, with the operand whose spare rows get zeros."""
 
 
 def _placements(layout: Layout, node: Node) -> list[Placement]:
@@ -98,6 +96,7 @@ class _Region:
         self._flow, self._layout = step.flow, step.layout
         self._scopes, self._routing, self._taken = scopes, routing, taken
         self.factors: dict[Node, int] = {}
+        self._most_flops = 0
         self._edges: dict[tuple[Hashable, Hashable], int] = {}
 
     def _may_sort(self, node: Node, factor: int) -> bool:
@@ -107,6 +106,8 @@ class _Region:
         for (_, dims), lies in zip(node.sides(), _placements(self._layout, node), strict=True):
             if (dim := dim_of(dims, factor)) is not None and lies.dims[dim] != self._routing.rows:
                 return False
+        if node.kind is NodeKind.INVARIANT:  # JAX hoists constants, which are in every order.
+            return self._is_constant(node.inputs[0])
         if node.kind is not NodeKind.OP:
             is_residual = node.kind in (NodeKind.SLICED, NodeKind.STACKED)
             return is_residual or op.name in ("optimization_barrier", "constraint", "cond")
@@ -116,9 +117,15 @@ class _Region:
             return False
         if op.name in ("gather", *SCATTERS) and dim_of(rule.operands[0], factor) is not None:
             return False
-        is_summed = any(dim_of(dims, factor) is None for dims in rule.results)
-        is_light = op.name not in PRODUCTS and (not is_summed or op.name in _SUMMED_OPERAND)
-        return is_light and is_row_factor(op, rule, factor)
+        if op.name in PRODUCTS and flops(op) > self._most_flops:
+            return False
+        return is_row_factor(op, rule, factor)
+
+    def _is_constant(self, value: Value) -> bool:
+        maker = self._flow.producers[value]
+        if maker.kind is NodeKind.INVARIANT:
+            return self._is_constant(maker.inputs[0])
+        return maker.name == "broadcast_in_dim" and not maker.inputs[0].shape
 
     def _vertex(self, node: Node, factors: tuple[int, ...]) -> Hashable:
         """What stands for a node in the network, given its factors on a value's rows."""
@@ -156,6 +163,9 @@ class _Region:
 
     def choose(self, products: list[Node]) -> Iterator[tuple[Node, int]]:
         """Each node that works on sorted rows, with their factor."""
+        # A dense product would run on the spare rows too.
+        work = min(flops(node.op) for node in products if node.op)
+        self._most_flops = work // group_size(self._routing.exchanged, self._layout.sizes)
         self.factors |= {node: node.rule.operands[2][0][0] for node in products}
         seen: set[tuple[Value, int]] = set()
         done = 0
@@ -178,14 +188,15 @@ def _with_rows(node: Node, factor: int) -> Iterator[tuple[int, Value, int]]:
 
 
 def _record(layout: Layout, node: Node, factor: int, routing: Routing) -> None:
+    # A routed product leaves spare rows out by itself.
+    reduction = None if node.name == Intrinsic.ROUTED_DOT else node.rule.reductions.get(factor)
     for position, value, dim in _with_rows(node, factor):
         if position >= len(node.inputs):
             layout.made_sorted[value] = Sorted(routing, dim)
         else:
-            is_summed = (
-                factor in node.rule.reductions and _SUMMED_OPERAND.get(node.name) == position
-            )
-            layout.needed_sorted[node.uses[position]] = Sorted(routing, dim, is_summed)
+            is_indices = node.name in SCATTERS and position == 1
+            use = node.uses[position]
+            layout.needed_sorted[use] = Sorted(routing, dim, None if is_indices else reduction)
 
 
 def _routed_products(flow: Flow) -> list[Node]:

@@ -2,22 +2,19 @@
 
 Its kernel takes whole sequences. Exchanging the sequence for heads or rows sends least, and gives
 each device the same work under any mask. Too few key-value heads are repeated first. Where that
-can't be done, or the copies would take much memory, keys and values go round a ring.
+can't be done, or the copies would take much memory, keys and values go round a ring. The last
+resort is to pad the query heads.
 """
 
-import functools
 import math
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection
 
-import jax.numpy as jnp
-
-from autoshard.capture.jaxprs import traced_ops
 from autoshard.ir.graph import Graph, Op, Value
-from autoshard.ir.placement import divides, group_size
+from autoshard.ir.placement import divides, group_size, padded
 from autoshard.ir.rewriting import substitute
 from autoshard.passes.analysis.flow import Flow, Node, NodeKind
 from autoshard.passes.compilation import Compilation
+from autoshard.passes.sharding.context.heads import with_more_heads
 from autoshard.passes.sharding.propagation import Guide
 from autoshard.rules.attention import FORWARD, heads_dim, ring_blocks, sequence_dim
 from autoshard.rules.rule import dim_of, major_factor
@@ -42,13 +39,26 @@ def _exchanged_factor(step: Compilation, node: Node, devices: int) -> int | None
     return None
 
 
-def _copies(step: Compilation, node: Node, devices: int) -> int | None:
-    """How many of each key-value head give every device whole ones, if the query heads allow."""
+def _copies(step: Compilation, node: Node, devices: int) -> int:
+    """How many of each key-value head give every device whole ones."""
     assert node.op is not None
     dim = heads_dim(node.op)
-    parts, (heads, kv_heads) = devices * _parts(step, node, 0, dim), node.inputs[:2]
-    copies = math.lcm(kv_heads.shape[dim], parts) // kv_heads.shape[dim]
-    return copies if divides(heads.shape[dim], copies * kv_heads.shape[dim]) else None
+    kv_heads = node.inputs[1].shape[dim]
+    return math.lcm(kv_heads, devices * _parts(step, node, 0, dim)) // kv_heads
+
+
+def _group(node: Node) -> int:
+    """How many query heads share a key-value head."""
+    assert node.op is not None
+    heads, kv_heads = (value.shape[heads_dim(node.op)] for value in node.inputs[:2])
+    return heads // kv_heads
+
+
+def _may_pad(node: Node, copies: int, devices: int) -> bool:
+    """Whether spare query heads leave a device less than all the work, and need no bias."""
+    bias = node.inputs[3].shape
+    is_less = padded(_group(node), copies) < _group(node) * devices
+    return is_less and (len(bias) < 4 or bias[1] == 1)
 
 
 def _held_bytes(step: Compilation, copies: dict[Node, int], devices: int) -> int:
@@ -62,28 +72,6 @@ def _held_bytes(step: Compilation, copies: dict[Node, int], devices: int) -> int
     return max(sum(saved), *sizes.values())
 
 
-def _sum_copies(gradient: Any, dim: int, copies: int) -> Any:
-    shape = gradient.shape
-    return gradient.reshape(*shape[:dim], -1, copies, *shape[dim + 1 :]).sum(dim + 1)
-
-
-def _repeated(op: Op, copies: int, same: dict[Value, Value]) -> Iterator[Op]:
-    """The kernel on repeated keys and values. Their gradients go into `same`."""
-    dim, inputs, outputs = heads_dim(op), list(op.inputs), list(op.outputs)
-    for index in (1, 2):
-        repeat = functools.partial(jnp.repeat, repeats=copies, axis=dim)
-        ops, (inputs[index],) = traced_ops(repeat, [inputs[index]], op.origin)
-        yield from ops
-    gradients = () if op.name == FORWARD else (1, 2)
-    for index in gradients:
-        outputs[index] = inputs[index].like()
-    yield op.rewired(tuple(inputs), tuple(outputs))
-    for index in gradients:
-        add_up = functools.partial(_sum_copies, dim=dim, copies=copies)
-        ops, (same[op.outputs[index]],) = traced_ops(add_up, [outputs[index]], op.origin)
-        yield from ops
-
-
 def _rewritten(graph: Graph, copies: dict[Op | None, int], rings: Collection[Op | None]) -> Graph:
     ops: list[Op] = []
     same: dict[Value, Value] = {}
@@ -91,7 +79,7 @@ def _rewritten(graph: Graph, copies: dict[Op | None, int], rings: Collection[Op 
         if op in rings:
             ops.append(op.marked(in_ring=True))
         elif op in copies:
-            ops += _repeated(op, copies[op], same)
+            ops += with_more_heads(op, copies[op], same)
         else:
             ops.append(op.map_regions(lambda region: _rewritten(region, copies, rings)))
     return substitute(graph.with_ops(ops), same)
@@ -101,7 +89,8 @@ def reshaped_kernels(step: Compilation, kernels: Collection[Node], devices: int)
     """The graph with repeated heads or rings for the `kernels` that need them, if any does."""
     kernels = [node for node in kernels if node.op and not node.op.attributes.in_ring]
     uneven = [node for node in kernels if _exchanged_factor(step, node, devices) is None]
-    copies = {node: count for node in uneven if (count := _copies(step, node, devices))}
+    wanted = {node: _copies(step, node, devices) for node in uneven}
+    copies = {node: count for node, count in wanted.items() if divides(_group(node), count)}
     room = _MOST_FOR_COPIES * step.target.links.hardware.memory_bytes
     are_large = bool(copies) and _held_bytes(step, copies, devices) > room
     rings = {
@@ -110,7 +99,11 @@ def reshaped_kernels(step: Compilation, kernels: Collection[Node], devices: int)
         if node.op and step.target.lowering == "shard_map" and (are_large or node not in copies)
         if divides(ring_blocks(node.op), devices)
     }
-    repeated = {node.op: count for node, count in copies.items() if count > 1}
+    repeated = {
+        node.op: count
+        for node, count in wanted.items()
+        if count > 1 and (node in copies or _may_pad(node, count, devices))
+    }
     return _rewritten(step.graph, repeated, rings) if rings or repeated else None
 
 

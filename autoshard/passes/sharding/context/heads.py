@@ -1,0 +1,61 @@
+"""Repeats a fused kernel's key-value heads, and pads their groups of query heads to suit."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from autoshard.capture.jaxprs import traced_ops
+from autoshard.ir.graph import Op, Value
+from autoshard.ir.placement import padded
+from autoshard.rules.attention import FORWARD, heads_dim
+
+_STATISTICS_RANK = 3
+
+
+def _by_group(function: Callable[[Any, int], Any], dim: int, groups: int, x: Any) -> Any:
+    """Applies `function(x, dim)` along the heads of each of so many groups."""
+    dim = 1 if x.ndim == _STATISTICS_RANK else dim
+    changed = function(x.reshape(*x.shape[:dim], groups, -1, *x.shape[dim + 1 :]), dim + 1)
+    return changed.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
+
+
+def _widened(size: int, mode: str, x: Any, dim: int) -> Any:
+    return jnp.pad(x, [(0, (size - n) * (d == dim)) for d, n in enumerate(x.shape)], mode)
+
+
+def with_more_heads(op: Op, copies: int, same: dict[Value, Value]) -> list[Op]:
+    """The kernel with `copies` of each key-value head. `same` gets what stands for its results.
+
+    A spare query head is a copy of its neighbour whose result has no gradient, so it adds nothing.
+    """
+    dim, inputs, outputs = heads_dim(op), list(op.inputs), list(op.outputs)
+    kv_heads = inputs[1].shape[dim]
+    group = inputs[0].shape[dim] // kv_heads
+    size, before, after = padded(group, copies), list[Op](), list[Op]()
+
+    def call(ops: list[Op], function: Callable[[Any, int], Any], value: Value) -> Value:
+        by_group = functools.partial(_by_group, function, dim, kv_heads)
+        new, (result,) = traced_ops(by_group, [value], op.origin)
+        ops += new
+        return result
+
+    def finish(index: int, heads: int, function: Callable[[Any, int], Any]) -> None:
+        shape = list(op.outputs[index].shape)
+        shape[1 if len(shape) == _STATISTICS_RANK else dim] = kv_heads * heads
+        outputs[index] = op.outputs[index].like(tuple(shape))
+        same[op.outputs[index]] = call(after, function, outputs[index])
+
+    for index in (1, 2):
+        inputs[index] = call(before, lambda x, dim: jnp.repeat(x, copies, dim), inputs[index])
+        if op.name != FORWARD:
+            finish(index, copies, jnp.sum)
+    if size > group:
+        # After the queries come a backward kernel's statistics, result and cotangent.
+        for index, mode in {0: "edge", 10: "edge", 11: "edge", 12: "constant"}.items():
+            if index < len(inputs):
+                inputs[index] = call(before, functools.partial(_widened, size, mode), inputs[index])
+        for index in range(len(outputs) if op.name == FORWARD else 1):
+            finish(index, size, lambda x, dim: jnp.split(x, [group], dim)[0])
+    return [*before, op.rewired(tuple(inputs), tuple(outputs)), *after]
