@@ -126,8 +126,7 @@ def with_masked_padding(x, scores, experts):
 def choice_by_choice(x, scores, experts):
     choice = lax.top_k(scores, TOP)[1]
     order, counts = jnp.argsort(choice.T.ravel()), jax.nn.one_hot(choice, EXPERTS).sum((0, 1))
-    rows = jnp.broadcast_to(x, (TOP, *x.shape)).reshape(-1, DIM)[order]
-    y = lax.ragged_dot(rows, experts, counts.astype(int))[jnp.argsort(order)]
+    y = lax.ragged_dot(x[order % len(x)], experts, counts.astype(int))[jnp.argsort(order)]
     return y.reshape(TOP, len(x), -1).sum(0)
 
 
@@ -141,7 +140,7 @@ def choice_by_choice(x, scores, experts):
 )
 def test_other_routings_sort_locally(mix):
     def loss(params, batch):
-        x = batch.reshape(-1, DIM)
+        x = batch.reshape(-1, DIM) @ params["shared"]
         return mix(x, x @ params["router"], params["experts"]["up"]).mean() * params["shared"][0, 0]
 
     assert sorts_locally(trained(loss, make_params(), BATCH, {"dp": 4}, DP))

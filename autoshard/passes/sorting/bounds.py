@@ -54,6 +54,8 @@ def _of_integers(op: Op, known: Sequence[Bounds]) -> Bounds | None:
             return (int(op.name == "ne"),) * 2
         case "eq" | "ne" if low == high == least == most:
             return (int(op.name == "eq"),) * 2
+        case "and" if low >= 0 and least >= 0:
+            return 0, min(high, most)
         case "div" if low >= 0 and least > 0:
             return low // most, high // least
         case "rem" if low >= 0 and least > 0:
