@@ -188,6 +188,22 @@ def test_a_running_loss_may_pass_through_later_layers(holder, strategy):
     assert not has_two_passes(plan)
 
 
+def test_a_loss_that_a_scan_sums_from_zero_may_pass_through_a_cond():
+    def loss(params, flag, x):
+        def layer(carry, _):
+            y = jnp.tanh(carry[0] @ params["layer_0"])
+            return (y, carry[1] + (y**2).mean()), None
+
+        carry = lax.scan(layer, (x, 0.0), length=2)[0]
+        x, running = lax.cond(
+            flag, lambda x, s: (x @ params["layer_1"], 2 * s), lambda *c: c, *carry
+        )
+        return (x**2).mean(), running
+
+    plan = exact(jax.grad(loss, has_aux=True), LAYERS, True, X, strategy=ash.Microbatch(2))
+    assert not has_two_passes(plan)
+
+
 @over_time
 def test_a_cond_that_makes_both_rows_and_a_number_from_no_rows(strategy):
     def loss(params, x, flag):

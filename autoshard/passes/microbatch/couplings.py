@@ -74,7 +74,7 @@ class Couplings:
         self._gradients = batch_gradients(
             step, step.graph, flow.body, self._per_example, layout.made
         )
-        self._learned = descendants(flow.body, (step.graph.inputs[i] for i in step.inputs.model))
+        self._learned = step.lineage.reached_from(step.graph.inputs[i] for i in step.inputs.model)
         self._from_batch = descendants(flow.body, (v for n in self._per_example for v in n.outputs))
         self._depths: dict[Node, int] = {}
         self._crossings: list[tuple[Node, Value]] = []
