@@ -191,6 +191,11 @@ def test_a_job_for_other_hardware_runs_here_only_if_simulated(load):
     assert list(mesh.devices.flat) == jax.devices()[:4]
 
 
+def test_a_token_cannot_have_more_experts_than_there_are():
+    with pytest.raises(ash.ShardingError, match=r"experts_per_token \(2\) is more than experts"):
+        LlamaSettings(experts=1)
+
+
 def test_paths_start_from_the_configs_folder(tmp_path, monkeypatch):
     (tmp_path / "jobs").mkdir()
     (tmp_path / "jobs/a.yaml").write_text(MESH + "data: {text: texts/b.txt}")

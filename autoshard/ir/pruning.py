@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
+import jax.numpy as jnp
+
 from autoshard.ir.graph import Graph, Op, Value
 
 
@@ -41,7 +43,11 @@ def _pruned_loop(op: Op, wanted: Collection[int]) -> Op:
 def _pruned_op(op: Op, live: Collection[Value]) -> Op:
     wanted = [i for i, value in enumerate(op.outputs) if value in live]
     if op.name == "optimization_barrier":
-        return op.rewired(_at(op.inputs, wanted), _at(op.outputs, wanted))
+        # The user's own may wait for an activation on purpose.
+        is_own = not op.attributes.of_remat
+        floats = (i for i, v in enumerate(op.outputs) if jnp.issubdtype(v.dtype, jnp.inexact))
+        held = sorted({*wanted, *(floats if is_own else ())})
+        return op.rewired(_at(op.inputs, held), _at(op.outputs, held))
     if op.name in ("scan", "while"):
         return _pruned_loop(op, wanted)
     if op.name == "cond":
