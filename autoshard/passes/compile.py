@@ -17,7 +17,7 @@ from autoshard.passes.microbatch.settle import settle_statistics
 from autoshard.passes.microbatch.split_time import split_time
 from autoshard.passes.microbatch.ties import order_effects, untie_barriers
 from autoshard.passes.partition.partition import partition
-from autoshard.passes.partition.tile_products import tile_products
+from autoshard.passes.partition.tile_products import has_ragged_products, tile_products
 from autoshard.passes.pipeline.branches import open_model_wrappers, open_update_branches
 from autoshard.passes.pipeline.manual_axes import narrow_shard_maps
 from autoshard.passes.pipeline.narrow_stacks import narrow_stacks
@@ -44,7 +44,7 @@ from autoshard.passes.sharding.tensor.sequence import split_sequence
 from autoshard.passes.sharding.tensor.unnamed import choose_tensor_splits
 from autoshard.passes.sharding.track_indices import track_indices
 from autoshard.passes.sorting.regions import has_routed_products, sort_rows
-from autoshard.passes.sorting.unsort import unsort
+from autoshard.passes.sorting.unsort import has_sorts, unsort
 from autoshard.passes.verification import check_programs, is_verifying, verifiers
 from autoshard.strategies import FSDP, ExpertParallel, Microbatch, Pipeline, Strategy
 
@@ -99,7 +99,7 @@ PASSES = [
     # Rewrites of the whole graph.
     Pass(narrow_shard_maps, uses(Pipeline)),
     Pass(on_graph(open_shard_maps), _writes_collectives),
-    Pass(on_graph(unsort)),
+    Pass(on_graph(unsort), lambda step: has_sorts(step.graph)),
     Pass(on_graph(track_indices)),
     Pass(classify_inputs),
     Pass(on_graph(open_update_branches), uses(Pipeline)),
@@ -132,7 +132,7 @@ PASSES = [
     # One device's program.
     Pass(sort_rows, has_routed_products),
     Pass(partition),
-    Pass(tile_products, _writes_collectives),
+    Pass(tile_products, lambda step: _writes_collectives(step) and has_ragged_products(step)),
     Pass(order_effects, _has_time),
     Pass(settle_statistics, _has_time),
     Pass(roll_microbatches, lambda step: _has_time(step) and not step.request.pipeline),

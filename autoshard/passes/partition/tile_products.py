@@ -58,6 +58,10 @@ def _tiled(graph: Graph, target: Target) -> Graph:
     return graph.with_ops(ops)
 
 
+def has_ragged_products(step: Compilation) -> bool:
+    return any(op.name == RAGGED_DOT or op.params.get("has_ragged_dot") for op in step.local.walk())
+
+
 def tile_products(step: Compilation) -> None:
     """Picks the fastest of XLA's masked product, a loop over tiles, and a batch of tiles.
 

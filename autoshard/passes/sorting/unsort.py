@@ -29,6 +29,10 @@ def _finished(graph: Graph, copies: Collection[Op], kept: Mapping[Op, OrderMatte
     return substitute(graph.with_ops(ops), originals)
 
 
+def has_sorts(graph: Graph) -> bool:
+    return any(map(is_candidate, graph.walk()))
+
+
 def unsort(graph: Graph) -> Graph:
     """Leaves rows in their own order wherever a sort only groups them for work on each row.
 
@@ -40,7 +44,7 @@ def unsort(graph: Graph) -> Graph:
     Example: with `order = argsort(keys)`, `ragged_dot(x[order], w, bincount(keys))[argsort(order)]`
     becomes `routed-dot(x, w, keys)`.
     """
-    if not any(map(is_candidate, graph.walk())):
+    if not has_sorts(graph):
         return graph
     kept: dict[Op, OrderMatters] = {}
     while True:
