@@ -181,6 +181,7 @@ def test_the_backward_scan_sends_no_token_a_second_time():
     layer = scanned(Mixture(bias="none"))
     plan = planned(loss_of(layer), make_params(2), BATCH, {"ep": 4}, EP)
     assert exchanged_widths(plan).count(DIM) == 4
+    assert any("even routing" in note for note in plan.notes)
 
 
 ROUTINGS = {

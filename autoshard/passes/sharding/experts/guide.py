@@ -67,9 +67,10 @@ def exchange_rows(step: Compilation) -> None:
     """Splits the groups of routed products over the expert axes, which their rows are on already.
 
     Input: `step.splits` and `step.guides`.
-    Output: splits with such an axis on both factors, so that rows travel and experts stay.
+    Output: splits with such an axis on both factors, so that rows travel and experts stay; a note.
     Example: `routed-dot(x [ep, -], w, keys [ep])` takes `w` as `[ep, -, -]`.
     """
+    exchanged: dict[str, None] = {}
     for axis in step.annotations.experts:
         for node, factor in step.guides[axis].factors.items():
             if not (node.op and node.name == Intrinsic.ROUTED_DOT):
@@ -78,7 +79,12 @@ def exchange_rows(step: Compilation) -> None:
             if rows is not None and groups is not None and factor == rows and axis in split[rows]:
                 split[groups] += (axis,)
                 if node.rule.fits(tuple(split), step.sizes):
-                    step.splits[node] = tuple(split)
+                    step.splits[node], exchanged[axis] = tuple(split), None
+    if exchanged:
+        step.placement_notes.append(
+            f"Tokens go to their experts over {'*'.join(exchanged)}. Time and traffic are for even "
+            "routing, and memory is for all tokens choosing one device"
+        )
 
 
 def work_on_weights(lineage: Lineage, dims: Mapping[Value, int]) -> set[Node]:
