@@ -115,6 +115,12 @@ def test_where_no_ring_applies_heads_are_padded(cudnn_on_cpu, attention):
 
 
 @pytest.mark.slow
+def test_padded_heads_leave_micro_batches_apart(cudnn_on_cpu):
+    plan = checked(windowed, 3, 1, {"cp": 2}, ash.Microbatch(3), rows=3)
+    assert not any("twice" in note for note in plan.notes)
+
+
+@pytest.mark.slow
 def test_a_ring_on_heads_that_tensor_parallelism_splits(cudnn_on_cpu):
     tensor = ash.TensorParallel("tp", column=["q", "k", "v"], row="out")
     assert has_ring(checked(attend, 6, 2, {"cp": 4, "tp": 2}, tensor))

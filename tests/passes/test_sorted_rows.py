@@ -72,6 +72,15 @@ def in_cond(layer):
     return lambda p, x: lax.cond(p["shared"][0, 0] < 9, layer, lambda p, x: x, p, x)
 
 
+def test_token_ids_stay_local_as_residuals_of_a_cond_in_a_scan():
+    layer = in_cond(Mixture(take="token ids", undo="segment_sum"))
+
+    def twice(params, x):
+        return lax.scan(lambda x, _: (layer(params, x), None), x, length=2)[0]
+
+    assert sorts_locally(planned(loss_of(twice), make_params(), BATCH, {"dp": 4}, DP))
+
+
 SAVES_HIDDEN = jax.checkpoint_policies.save_only_these_names("hidden")
 WRAPPED = {
     "remat": (jax.checkpoint(Mixture()), ()),

@@ -54,6 +54,7 @@ class Unsorter(Permutations):
         self.sorts: dict[Order, list[Op]] = defaultdict(list)
         self._repeated: dict[Term, tuple[Order, Value]] = {}
         self._totals: dict[Term, Value] = {}
+        self._repeating_terms = functools.cache(self._find_repeating_terms)
 
     def run(self, graph: Graph) -> Graph:
         outside, self._repeated, self._totals = (self._repeated, self._totals), {}, {}
@@ -117,28 +118,51 @@ class Unsorter(Permutations):
             return self.rewritten(op, lambda x, y: x + y.reshape(shape), inputs, order, power)
         return None
 
-    def _in_rounds(self, op: Op) -> list[Op] | None:
-        """`x[order % len(x)]` now goes through `x` several times, and its transpose sums those."""
-        fact, shape = self.of(op.inputs[1]), op.outputs[0].shape
-        if fact.permuted is None or fact.term.name != "rem" or self.of(op.inputs[0]).orders:
+    def _copies_dim(self, indices: Term, rows: int, copies: int) -> int | None:
+        """0 if the indices go through all rows `copies` times, and 1 if each repeats in turn."""
+        if indices.name == "rem":
+            counting, divisor = indices.operands
+            return 0 if counting.name == COUNTING and divisor.number == rows else None
+        if indices.name not in ("broadcast_in_dim", "select_n"):
             return None
-        (counting, divisor), (order, power, _) = fact.term.operands, fact.permuted
-        rows, *rest = op.inputs[0].shape
+        return 1 if indices in self._repeating_terms(rows, copies) else None
+
+    def _find_repeating_terms(self, rows: int, copies: int) -> set[Term]:
+        """Those of `repeat` and of `//`, as given and as jax.numpy's indexing wraps them around."""
+
+        def spellings() -> list[Any]:
+            divided = jnp.arange(rows * copies) // copies
+            return [jnp.repeat(jnp.arange(rows), copies), divided, jnp.zeros(rows)[divided]]
+
+        ops, (repeated, divided, _) = traced_ops(spellings, [], Origin())
+        for op in ops:
+            self.number(op)
+        wrapped = [op.inputs[1] for op in ops if op.name == "gather"]
+        return {self.of(value).term for value in (repeated, divided, *wrapped)}
+
+    def _of_copies(self, op: Op) -> list[Op] | None:
+        """A gather that now only copies each row is a broadcast, and its transpose a sum."""
+        fact, operand, shape = self.of(op.inputs[1]), op.inputs[0], op.outputs[0].shape
+        if fact.permuted is None or self.of(operand).orders or not operand.size:
+            return None
+        (order, power, _), rows = fact.permuted, operand.shape[0]
         is_whole = order.rows == op.inputs[1].size and divides(order.rows, rows)
-        if not (is_whole and counting.name == COUNTING and divisor.number == rows):
+        if not (is_whole and _takes_whole_rows(op, rows)):
             return None
-        if not _takes_whole_rows(op, rows):
+        if (dim := self._copies_dim(fact.term, rows, order.rows // rows)) is None:
             return None
-        rounds = (order.rows // rows, rows, *rest)
+        spread = (*operand.shape[:dim], order.rows // rows, *operand.shape[dim:])
+
+        def copied(x: Any) -> Any:
+            return jnp.broadcast_to(jnp.expand_dims(x, dim), spread).reshape(shape)
+
+        def summed(x: Any, updates: Any) -> Any:
+            return x + lax.reduce_sum(updates.reshape(spread), (dim,))
+
         if op.name == "gather":
-            spread = functools.partial(jnp.broadcast_to, shape=rounds)
-            return self.rewritten(
-                op, lambda x: spread(x).reshape(shape), op.inputs[:1], order, power
-            )
+            return self.rewritten(op, copied, [operand], order, power)
         if op.name == "scatter-add" and self.power_of(op.inputs[2], order, power) == power:
-            total = functools.partial(lax.reduce_sum, axes=(0,))
-            inputs = op.inputs[::2]
-            return self.rewritten(op, lambda x, y: x + total(y.reshape(rounds)), inputs, order, 0)
+            return self.rewritten(op, summed, op.inputs[::2], order, 0)
         return None
 
     def _grouping(self, counts: Value, orders: Collection[Order]) -> Order | Obstacle:
@@ -213,7 +237,7 @@ class Unsorter(Permutations):
         if is_candidate(op) and (ops := self._sort(op)):
             return ops
         is_indexing = op.name in ("gather", "scatter", "scatter-add")
-        if is_indexing and (ops := self._by_permutation(op) or self._in_rounds(op)):
+        if is_indexing and (ops := self._by_permutation(op) or self._of_copies(op)):
             return ops
         if op.name == "cumsum" and (found := self._repeated.get(self.of(op.outputs[0]).term)):
             order, groups = found

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
 from autoshard.capture.jaxprs import traced_ops
 from autoshard.ir.graph import Op, Value
@@ -12,6 +13,7 @@ from autoshard.ir.placement import padded
 from autoshard.rules.attention import FORWARD, heads_dim
 
 _STATISTICS_RANK = 3
+_STATISTICS, _COTANGENT = 10, 12
 
 
 def _by_group(function: Callable[[Any, int], Any], dim: int, groups: int, x: Any) -> Any:
@@ -21,14 +23,15 @@ def _by_group(function: Callable[[Any, int], Any], dim: int, groups: int, x: Any
     return changed.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
 
 
-def _widened(size: int, mode: str, x: Any, dim: int) -> Any:
-    return jnp.pad(x, [(0, (size - n) * (d == dim)) for d, n in enumerate(x.shape)], mode)
+def _widened(size: int, is_cotangent: bool, x: Any, dim: int) -> Any:
+    spare = jnp.repeat(lax.slice_in_dim(x, 0, 1, axis=dim), size - x.shape[dim], dim)
+    return jnp.concatenate([x, jnp.zeros_like(spare) if is_cotangent else spare], dim)
 
 
 def with_more_heads(op: Op, copies: int, same: dict[Value, Value]) -> list[Op]:
     """The kernel with `copies` of each key-value head. `same` gets what stands for its results.
 
-    A spare query head is a copy of its neighbour whose result has no gradient, so it adds nothing.
+    A spare query head is a copy of another whose result has no gradient, so it adds nothing.
     """
     dim, inputs, outputs = heads_dim(op), list(op.inputs), list(op.outputs)
     kv_heads = inputs[1].shape[dim]
@@ -53,9 +56,9 @@ def with_more_heads(op: Op, copies: int, same: dict[Value, Value]) -> list[Op]:
             finish(index, copies, jnp.sum)
     if size > group:
         # After the queries come a backward kernel's statistics, result and cotangent.
-        for index, mode in {0: "edge", 10: "edge", 11: "edge", 12: "constant"}.items():
-            if index < len(inputs):
-                inputs[index] = call(before, functools.partial(_widened, size, mode), inputs[index])
+        for index in (0, *range(_STATISTICS, len(inputs))):
+            widen = functools.partial(_widened, size, index == _COTANGENT)
+            inputs[index] = call(before, widen, inputs[index])
         for index in range(len(outputs) if op.name == FORWARD else 1):
             finish(index, size, lambda x, dim: jnp.split(x, [group], dim)[0])
     return [*before, op.rewired(tuple(inputs), tuple(outputs)), *after]
