@@ -4,7 +4,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from autoshard.errors import ShardingError
+from autoshard.errors import CouplingError, ShardingError
+from autoshard.ir.collectives import Move
 from autoshard.ir.flops import flops
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.operations import Intrinsic
@@ -78,10 +79,17 @@ def assign_chunks(step: Compilation) -> None:
     """
     assert step.request.pipeline is not None
     loop = MicrobatchLoop(step.local, step.timed, step.inputs.model)
+    joins = [op for op in loop.accumulations if op.name == Move.ALL_GATHER]
     step.local = roll(loop, prologue_passes(loop), step.sizes[TIME])
     loop = MicrobatchLoop(step.local, step.timed, step.inputs.model)
     loop.check_depth()
     step.chunks = Chunks(loop, step.inputs)
+    if joins and step.inputs.weights and not step.chunks.forward.ops:
+        raise CouplingError(
+            f"{joins[0].origin.source}: this needs the whole batch, and the model follows it, so "
+            "nothing is left to run in micro-batches. Make it work row by row, or do without "
+            "the pipeline."
+        )
     step.chunks.assign(*_find_cuts(step.chunks.forward, step.request.pipeline.split, _shape(step)))
 
 
