@@ -31,10 +31,6 @@ class Work(NamedTuple):
     scratch: int = 0
 
 
-def has_grouped_kernel(platform: str) -> bool:
-    return platform == "tpu"
-
-
 def _masked(op: Op) -> Work:
     """XLA makes a masked copy of the rows for each group, and multiplies them all."""
     groups = op.inputs[2].shape[-1]
@@ -68,6 +64,6 @@ def work_of(op: Op, platform: str) -> Work:
     """Of a `ragged_dot_general`, if its rows are spread evenly over the groups."""
     if tiling := op.attributes.tiling:
         return _tiled(op, tiling, platform)
-    if not has_grouped_kernel(platform):
+    if platform != "tpu":  # Only there has XLA a grouped kernel.
         return _masked(op)
     return Work(flops(op), sum(value.nbytes for value in (*op.inputs, *op.outputs)))

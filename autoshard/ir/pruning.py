@@ -16,7 +16,7 @@ def _with_results(region: Graph, positions: Iterable[int]) -> Graph:
     return pruned(Graph(region.inputs, region.ops, _at(region.outputs, positions)))
 
 
-def _read(regions: Sequence[Graph]) -> set[int]:
+def inputs_read(regions: Sequence[Graph]) -> set[int]:
     """The positions of the inputs that some region uses."""
     found: set[int] = set()
     for region in regions:
@@ -34,7 +34,7 @@ def _pruned_loop(op: Op, wanted: Collection[int]) -> Op:
     start, carried = op.params["constants"], op.params["carried"]
     results = sorted({*range(carried), *wanted})
     regions = [*map(pruned, op.regions[:-1]), _with_results(op.regions[-1], results)]
-    operands = sorted(_read(regions).union(range(start, start + carried)))
+    operands = sorted(inputs_read(regions).union(range(start, start + carried)))
     new = op.rewired(_at(op.inputs, operands), _at(op.outputs, results), _taking(regions, operands))
     constants = sum(position < start for position in operands)
     return dataclasses.replace(new, params={**op.params, "constants": constants})
@@ -52,7 +52,7 @@ def _pruned_op(op: Op, live: Collection[Value]) -> Op:
         return _pruned_loop(op, wanted)
     if op.name == "cond":
         regions = [_with_results(region, wanted) for region in op.regions]
-        read = sorted(_read(regions))
+        read = sorted(inputs_read(regions))
         inputs = (op.inputs[0], *_at(op.region_operands, read))
         return op.rewired(inputs, _at(op.outputs, wanted), _taking(regions, read))
     return op

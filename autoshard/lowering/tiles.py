@@ -73,7 +73,7 @@ class _Padded:
     """
 
     def __init__(self, sizes: Any, rows: int, tiling: Tiling) -> None:
-        self._starts, self._ends = starts, ends = _extents(sizes, rows)
+        starts, ends = _extents(sizes, rows)
         tile, tiles = tiling.rows, jnp.arange(tiling.most_tiles(rows, len(sizes)), dtype=jnp.int32)
         counts = (ends - starts + tile - 1) // tile
         last_tiles = jnp.cumsum(counts, dtype=jnp.int32)
@@ -81,7 +81,7 @@ class _Padded:
         self.groups = (tiles[:, None] >= last_tiles[:-1]).sum(1, dtype=jnp.int32)
         positions = tiles[:, None] * tile + jnp.arange(tile, dtype=jnp.int32)
         self._sources = positions - self._shifts[self.groups, None]
-        self._rows = rows
+        self._rows, self._ends = rows, ends
 
     def pad(self, x: Any) -> Any:
         is_own = self._sources < self._ends[self.groups, None]

@@ -12,7 +12,7 @@ from autoshard.ir.flops import ATTENTION, PRODUCTS
 from autoshard.ir.graph import Change, Op, Value
 from autoshard.ir.loops import runs
 from autoshard.ir.operations import VIEWS, Intrinsic
-from autoshard.ir.placement import Axes, Placement, group_size
+from autoshard.ir.placement import Axes, group_size
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.analysis.flow import Node, NodeKind
 from autoshard.report.advice import LEAST_SHARE, Advice
@@ -108,12 +108,6 @@ class _Waste:
         for source, why in causes.items():
             yield from self._advice("gather", *describe_global_sort(source, why), seconds)
 
-    def _placements(self, node: Node) -> list[Placement]:
-        return [
-            *(self._layout.needed[use] for use in node.uses),
-            *map(self._layout.of, node.outputs),
-        ]
-
     @functools.cached_property
     def _work(self) -> dict[Node, float]:
         """Each operation's part of the time that a device computes."""
@@ -125,7 +119,7 @@ class _Waste:
         for node in self._lineage.flow.nodes:
             if node.kind is not NodeKind.OP or node.op is None or node.op.name in VIEWS:
                 continue
-            placements = self._placements(node)
+            placements = self._layout.at(node)
             pairs = zip((*node.inputs, *node.outputs), placements, strict=True)
             shards = tuple(Value(p.local_shape(v.shape, sizes), v.dtype) for v, p in pairs)
             local = node.op.rewired(shards[: len(node.inputs)], shards[len(node.inputs) :])
@@ -137,7 +131,7 @@ class _Waste:
     def _repeated_along(self, node: Node, explained: Collection[tuple[str, str]]) -> Axes:
         evidence, op = self._evidence, node.op
         assert op is not None
-        used = {axis for p in self._placements(node) for axis in (*p.axes, *p.partial)}
+        used = {axis for p in self._layout.at(node) for axis in (*p.axes, *p.partial)}
         used.update(op.origin.manual, evidence.idle_axes, evidence.stage_axes)
         unused = [axis for axis, n in evidence.mesh.shape.items() if n > 1 and axis not in used]
         if not unused or node.rule.fallback:
@@ -156,7 +150,7 @@ class _Waste:
         found = set()
         for node in self._lineage.flow.nodes:
             if node.kind is not NodeKind.INPUT and not gathered.isdisjoint(node.inputs):
-                axes = {axis for placement in self._placements(node) for axis in placement.axes}
+                axes = {axis for placement in self._layout.at(node) for axis in placement.axes}
                 if not axes.issuperset(self._evidence.row_axes):
                     found.add(node)
                     gathered.update(node.outputs)

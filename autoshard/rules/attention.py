@@ -22,12 +22,13 @@ _HEADS_FIRST = 1  # The layout BNTH; 0 is BTNH.
 _OFFSETS_AND_PAGE_TABLES = slice(6, 10)
 
 
-def heads_dim(op: Op) -> int:
-    return 1 if op.params["layout"] == _HEADS_FIRST else 2
+def heads_dim(op: Op, rank: int = 4) -> int:
+    """Of its arrays of this rank. The statistics, of rank 3, have heads first in either layout."""
+    return 1 if rank == 3 or op.params["layout"] == _HEADS_FIRST else 2
 
 
-def sequence_dim(op: Op) -> int:
-    return 3 - heads_dim(op)
+def sequence_dim(op: Op, rank: int = 4) -> int:
+    return 3 - heads_dim(op, rank)
 
 
 def is_causal(op: Op) -> bool:

@@ -29,8 +29,10 @@ def _routed_dot(op: Op) -> Rule:
     """
     kind = grouped_kind(op)
     matrices = [_GROUP, "out", "in"] if kind is Grouped.APPLY_TRANSPOSED else [_GROUP, "in", "out"]
-    second, result = (["rows", "out"], matrices)[:: 1 if kind is Grouped.SUM_OUTER else -1]
-    summed = ["rows"] if kind is Grouped.SUM_OUTER else ["in", _GROUP]
+    if kind is Grouped.SUM_OUTER:
+        second, result, summed = ["rows", "out"], matrices, ["rows"]
+    else:
+        second, result, summed = matrices, ["rows", "out"], ["in", _GROUP]
     operands = [["rows", "in"], second, ["rows"]]
     return rule_from_labels(op, operands, [result], reduce=dict.fromkeys(summed, "sum"))
 

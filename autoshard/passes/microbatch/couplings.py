@@ -12,7 +12,6 @@ from autoshard.errors import CouplingError
 from autoshard.ir.collectives import Move
 from autoshard.ir.graph import Graph, Op, Use, Value
 from autoshard.ir.origin import Origin, Phase
-from autoshard.ir.placement import Placement
 from autoshard.ir.time_axis import TIME
 from autoshard.passes.analysis.dependence import ancestors, descendants
 from autoshard.passes.analysis.flow import Node
@@ -91,7 +90,7 @@ class Couplings:
         loops = {node.op for node in self._flow.nodes if node.op and node.op.regions}
         if not (loops or self._recomputed or self._crossings):
             return None
-        split = [n for n in self._per_example if any(TIME in p.axes for p in self._lies(n))]
+        split = [n for n in self._per_example if any(TIME in p.axes for p in self.layout.at(n))]
         timed, on_rows = ({n.op for n in nodes if n.op} for nodes in (self._per_example, split))
         timed.update([op for op in loops if _holds_any(op, timed)])
         on_rows.update([op for op in loops if _holds_any(op, on_rows)])
@@ -109,11 +108,8 @@ class Couplings:
         served = {node.op for node in serving if node.op}
         return HiddenCouplings(self._enclosed, self._recomputed, waiting, effects, on_rows, served)
 
-    def _lies(self, node: Node) -> list[Placement]:
-        return [*map(self.layout.of, node.outputs), *(self.layout.needed[u] for u in node.uses)]
-
     def _spans_time(self, node: Node) -> bool:
-        return any(TIME in lies.axes or TIME in lies.partial for lies in self._lies(node))
+        return any(TIME in lies.axes or TIME in lies.partial for lies in self.layout.at(node))
 
     def _crossing(self, node: Node, index: int) -> str | None:
         """The collective over time that an operand needs, if any."""

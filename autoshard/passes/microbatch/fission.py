@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.operations import fill_zeros
+from autoshard.ir.pruning import inputs_read
 from autoshard.ir.rewriting import copied, without_dead_ops
 
 
@@ -103,10 +104,7 @@ def _cond_of(
     cond: Op, operands: Sequence[Value], regions: Sequence[Graph], results: Sequence[Value]
 ) -> Op:
     """Takes only those of the `operands` that a region reads."""
-    read = {
-        v for r in regions for values in (r.outputs, *(op.inputs for op in r.ops)) for v in values
-    }
-    kept = [i for i in range(len(operands)) if any(r.inputs[i] in read for r in regions)]
+    kept = sorted(inputs_read(regions))
     return dataclasses.replace(
         cond,
         inputs=(cond.inputs[0], *(operands[i] for i in kept)),
@@ -178,9 +176,7 @@ def _only_effects(op: Op) -> Op:
     while True:
         pruned = Graph(body.inputs, body.ops, tuple(body.outputs[slot] for slot in slots))
         regions = [*tests, without_dead_ops(pruned)]
-        read = {v for r in regions for inner in r.ops for v in inner.inputs}
-        read.update(value for region in regions for value in region.outputs)
-        kept = [i for i in range(len(op.inputs)) if any(r.inputs[i] in read for r in regions)]
+        kept = sorted(inputs_read(regions))
         needed = sorted({*slots, *(i - start for i in kept if start <= i < start + carried)})
         if needed == slots:
             break

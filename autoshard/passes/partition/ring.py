@@ -6,7 +6,7 @@ another device's keys, the mask always leaves two, and those whole. So all devic
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,7 +19,6 @@ from autoshard.ir.placement import AxisSizes, Placement, group_size
 from autoshard.passes.partition.writer import LocalWriter
 from autoshard.rules.attention import FORWARD, is_causal, sequence_dim
 
-_STATISTICS_DIM = 2
 _UNUSED = slice(3, 10)
 """The operands for a bias, lengths, offsets and pages, which are empty in a ring."""
 
@@ -45,26 +44,25 @@ class _Kernels:
         """Where the queries and keys of each pair of blocks begin."""
         if self._is_causal:
             yield length // 2, 0
-            start = jnp.where(
-                stage <= device, 0, length // 2
-            )  # Whether the keys' device is earlier.
+            keys_are_earlier = stage <= device
+            start = jnp.where(keys_are_earlier, 0, length // 2)
             yield start, start
         else:
             yield 0, 0
 
     def _block(self, x: Any, start: Any) -> Any:
-        dim = self._dim if x.ndim == 4 else _STATISTICS_DIM
+        dim = sequence_dim(self._op, x.ndim)
         return lax.dynamic_slice_in_dim(x, start, x.shape[dim] // (1 + self._is_causal), dim)
 
     def _with_block(self, x: Any, block: Any, start: Any) -> Any:
-        dim = self._dim if x.ndim == 4 else _STATISTICS_DIM
+        dim = sequence_dim(self._op, x.ndim)
         return lax.dynamic_update_slice_in_dim(x, block, start, dim)
 
     def _merged(self, first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
         """The result and statistic of attention to the keys of both."""
         statistic, mixed = jnp.logaddexp(first[1], second[1]), 0
         for result, own in (first, second):
-            share = jnp.moveaxis(jnp.exp(own - statistic), _STATISTICS_DIM, self._dim)
+            share = jnp.moveaxis(jnp.exp(own - statistic), -1, self._dim)
             mixed += result * share[..., None]
         return [mixed, statistic]
 
@@ -105,7 +103,7 @@ class _Ring:
         if not is_causal(self._op):
             return x
         out, last = self._out, 2 * self._devices - 1
-        dim = sequence_dim(self._op) if len(x.shape) == 4 else _STATISTICS_DIM
+        dim = sequence_dim(self._op, len(x.shape))
 
         def early_first(device: Any, even: Any, odd: Any) -> list[Any]:
             return [jnp.where(device % 2, odd, even), jnp.where(device % 2, even, odd)]
@@ -134,7 +132,7 @@ class _Ring:
         totals = self._visit(out, fixed, state)
         return [*out.call(lambda stage: stage + 1, state[0]), *following, *totals]
 
-    def _repeat(self, trip: Callable[..., Values], fixed: Values, state: Values) -> Values:
+    def _repeat(self, fixed: Values, state: Values) -> Values:
         """Runs all trips but the last, which sends no keys on, as a scan."""
         if not (length := self._devices - 2):
             return state
@@ -146,7 +144,7 @@ class _Ring:
 
         inputs = tuple(value.like() for value in (*fixed, *state))
         origin, count = self._out.origin, len(fixed)
-        results = trip(LocalWriter(emit, origin), inputs[:count], inputs[count:])
+        results = self._trip(LocalWriter(emit, origin), inputs[:count], inputs[count:])
         body = Graph(inputs, tuple(ops), tuple(results))
         params = {"constants": count, "carried": len(state), "length": length}
         params |= {"reverse": False, "unroll": 1}
@@ -160,7 +158,7 @@ class _Ring:
         first = [Value.scalar(1, np.dtype(np.int32)), *self._pass_on(out, [k, v])]
         totals = out.call(self._kernels.with_own_keys, q, k, v, *saved)
         fixed = [self._device, q, *saved]
-        totals = self._visit(out, fixed, self._repeat(self._trip, fixed, [*first, *totals]))
+        totals = self._visit(out, fixed, self._repeat(fixed, [*first, *totals]))
         results = [
             out.call(functools.partial(lax.convert_element_type, new_dtype=result.dtype), total)[0]
             for total, result in zip(totals, op.outputs, strict=False)

@@ -20,7 +20,6 @@ from autoshard.ir.placement import AxisSizes, group_size
 from autoshard.passes.forms.masks import identity_of
 from autoshard.passes.partition.writer import LocalWriter
 from autoshard.passes.sharding.layout import Routing
-from autoshard.rules.gather_scatter import as_signed
 
 
 def sort_by_slot(groups: Any, part: Any, device: Any, each: int, devices: int) -> list[Any]:
@@ -31,7 +30,7 @@ def sort_by_slot(groups: Any, part: Any, device: Any, each: int, devices: int) -
         device: This one's number among them.
         each: How many groups one device has.
     """
-    groups = as_signed(groups) - part * each * devices
+    groups = groups - part * each * devices
     is_here = (groups >= 0) & (groups < each * devices)
     slots = jnp.where(is_here, groups + groups // each, device * (each + 1) + each)
     rows = jnp.arange(len(groups), dtype=jnp.int32)

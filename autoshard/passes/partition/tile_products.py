@@ -51,8 +51,7 @@ def _tiled(graph: Graph, target: Target) -> Graph:
     for op in graph.ops:
         if op.name == "local_map" and op.params.get("has_ragged_dot"):
             op = _opened(op, target.platform)
-        has_elements = all(value.size for value in (*op.inputs, *op.outputs))
-        if op.name == RAGGED_DOT and grouped_kind(op) and has_elements:
+        if grouped_kind(op) and all(value.size for value in (*op.inputs, *op.outputs)):
             op = fastest_tiling(op, target.links.hardware)
         ops.append(op.map_regions(lambda region: _tiled(region, target)))
     return graph.with_ops(ops)

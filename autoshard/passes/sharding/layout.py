@@ -10,7 +10,7 @@ import numpy as np
 from autoshard.ir.graph import Op, Use, Value
 from autoshard.ir.placement import Axes, AxisSizes, Placement
 from autoshard.ir.time_axis import TIME
-from autoshard.passes.analysis.flow import Flow, NodeKind
+from autoshard.passes.analysis.flow import Flow, Node, NodeKind
 from autoshard.passes.sharding.defer_sums import Deferred
 from autoshard.passes.sharding.propagation import Splits
 from autoshard.rules.rule import Rule
@@ -71,6 +71,10 @@ class Layout:
 
     def of(self, value: Value) -> Placement:
         return self.made.get(value, _SCALAR)
+
+    def at(self, node: Node) -> list[Placement]:
+        """How a node needs each operand, and then how it makes each result."""
+        return [*(self.needed[use] for use in node.uses), *map(self.of, node.outputs)]
 
 
 def _also_partial(placement: Placement, axes: list[str]) -> Placement:

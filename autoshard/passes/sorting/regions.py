@@ -17,7 +17,7 @@ from autoshard.ir.flops import PRODUCTS, flops
 from autoshard.ir.graph import Graph, Op, Value
 from autoshard.ir.grouped import arrays_of, count_groups
 from autoshard.ir.operations import Intrinsic
-from autoshard.ir.placement import Placement, group_size
+from autoshard.ir.placement import group_size
 from autoshard.passes.analysis.flow import Flow, Node, NodeKind
 from autoshard.passes.compilation import Compilation
 from autoshard.passes.sharding.layout import Layout, Routing, Sorted
@@ -30,13 +30,9 @@ _SORTED, _PLAIN = "sorted", "plain"
 _NEVER = 2**30
 
 
-def _placements(layout: Layout, node: Node) -> list[Placement]:
-    return [*(layout.needed[use] for use in node.uses), *map(layout.of, node.outputs)]
-
-
 def _routing(layout: Layout, node: Node, groups: Hashable) -> Routing:
     assert node.op is not None
-    lying = _placements(layout, node)
+    lying = layout.at(node)
     rows, matrices = lying[2].dims[0], lying[arrays_of(node.op).matrices].dims[0]
     apart = tuple(axis for axis in matrices if axis not in rows)
     return Routing(groups, count_groups(node.op), rows, apart, matrices[len(apart) :])
@@ -103,7 +99,7 @@ class _Region:
         op, rule = node.op, node.rule
         if op is None or node in self._taken or any(v in self._layout.groups for v in node.outputs):
             return False
-        for (_, dims), lies in zip(node.sides(), _placements(self._layout, node), strict=True):
+        for (_, dims), lies in zip(node.sides(), self._layout.at(node), strict=True):
             if (dim := dim_of(dims, factor)) is not None and lies.dims[dim] != self._routing.rows:
                 return False
         if node.kind is NodeKind.INVARIANT:  # JAX hoists constants, which are in every order.

@@ -128,7 +128,7 @@ def guide_kernels(step: Compilation, kernels: Collection[Node], devices: int) ->
                 continue
             maker = step.flow.producers[value]
             if position >= len(node.inputs) or maker.kind is NodeKind.SLICED:
-                guide.seen_as[value] = sequence_dim(node.op) if len(value.shape) == 4 else 2
+                guide.seen_as[value] = sequence_dim(node.op, len(value.shape))
             if position < len(node.inputs):
                 _keep_residual_exchanged(step.flow, value, dim, guide)
     return guide

@@ -12,13 +12,12 @@ from autoshard.ir.graph import Op, Value
 from autoshard.ir.placement import padded
 from autoshard.rules.attention import FORWARD, heads_dim
 
-_STATISTICS_RANK = 3
 _STATISTICS, _COTANGENT = 10, 12
 
 
-def _by_group(function: Callable[[Any, int], Any], dim: int, groups: int, x: Any) -> Any:
+def _by_group(function: Callable[[Any, int], Any], op: Op, groups: int, x: Any) -> Any:
     """Applies `function(x, dim)` along the heads of each of so many groups."""
-    dim = 1 if x.ndim == _STATISTICS_RANK else dim
+    dim = heads_dim(op, x.ndim)
     changed = function(x.reshape(*x.shape[:dim], groups, -1, *x.shape[dim + 1 :]), dim + 1)
     return changed.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
 
@@ -39,14 +38,14 @@ def with_more_heads(op: Op, copies: int, same: dict[Value, Value]) -> list[Op]:
     size, before, after = padded(group, copies), list[Op](), list[Op]()
 
     def call(ops: list[Op], function: Callable[[Any, int], Any], value: Value) -> Value:
-        by_group = functools.partial(_by_group, function, dim, kv_heads)
+        by_group = functools.partial(_by_group, function, op, kv_heads)
         new, (result,) = traced_ops(by_group, [value], op.origin)
         ops += new
         return result
 
     def finish(index: int, heads: int, function: Callable[[Any, int], Any]) -> None:
         shape = list(op.outputs[index].shape)
-        shape[1 if len(shape) == _STATISTICS_RANK else dim] = kv_heads * heads
+        shape[heads_dim(op, len(shape))] = kv_heads * heads
         outputs[index] = op.outputs[index].like(tuple(shape))
         same[op.outputs[index]] = call(after, function, outputs[index])
 
